@@ -34,6 +34,27 @@ def test_every_shipped_config_loads(group):
         assert compose([f"{group}={name}"]).arms
 
 
+@pytest.mark.parametrize(
+    ("params", "words", "experiment", "turns"),
+    [
+        (None, "tasks=swe tasks.path=pool.jsonl", "agent", 50),
+        ("", "tasks=harbor tasks.path=tasks harness=combo", "agent", 50),
+        ("overrides: tasks=combined_0630", "", "agent", 50),
+        ("tasks: {path: sums.csv}", "harness.max_turns=2", "blank", 2),
+        ("", "tasks=gsm8k", "blank", 8),
+        ("", "tasks=repair tasks.path=null model.name=other", "demo", 3),
+        ("", "experiment=demo tasks=swe", "demo", 3),
+        ("overrides: experiment=demo tasks=swe", "", "demo", 3),
+    ],
+)
+def test_other_tasks_leave_the_demo_unless_it_is_named(params, words, experiment, turns):
+    if params is not None:
+        Path("params.yaml").write_text(f"experiment: demo\n{params}")
+    config = compose(with_params(words.split())).config
+    assert (config.experiment, config.harness.max_turns) == (experiment, turns)
+    assert config.eval.samples == (1 if experiment == "demo" else 4)
+
+
 def test_later_wins_from_experiment_to_arm_to_override():
     write("experiment/mine.yaml", "# @package _global_\ntrain: {steps: 3, lr: 0.1, eps: 0.1}")
     write("arm/fast.yaml", "# @package _global_\ntrain: {lr: 0.2, eps: 0.2}")

@@ -11,10 +11,12 @@ from hydra.errors import HydraException
 
 from rollbook.config import yaml_tables
 from rollbook.config.schema import Config
+from rollbook.config.starting import in_place_of_the_demo
 from rollbook.config.validation import takes_text
 from rollbook.errors import InputError
 from rollbook.files.nesting import TOO_DEEP, containers, leaves
 from rollbook.files.text import read_text
+from rollbook.progress import log
 
 PARAMS = Path("params.yaml")
 
@@ -86,13 +88,33 @@ def _written(value: object) -> str:
     return "null" if value is None else str(value)
 
 
-def with_params(overrides: Sequence[str]) -> list[str]:
-    """Put the project's `params.yaml` first, unless the caller names an experiment."""
-    if not PARAMS.exists() or any(text.startswith("experiment=") for text in overrides):
-        return list(overrides)
+def _from_params() -> list[str]:
+    if not PARAMS.exists():
+        return []
     settings = yaml_tables.parse_yaml(read_text(PARAMS, yaml_tables.MAX_BYTES), str(PARAMS))
     names = [key for key in settings if key in Config.model_fields and key != "experiment"]
     # These are nested, as `dvc exp run --set-param` writes them.
     own = leaves({key: settings.pop(key) for key in names})
     written = [f"{key}={_written(value)}" for key, value in own]
-    return [*from_mapping(settings, str(PARAMS)), *written, *overrides]
+    return [*from_mapping(settings, str(PARAMS)), *written]
+
+
+def _names_an_experiment(overrides: Sequence[str]) -> bool:
+    return any(text.startswith("experiment=") for text in overrides)
+
+
+def with_params(overrides: Sequence[str]) -> list[str]:
+    """Put the project's `params.yaml` first, unless the caller names an experiment.
+
+    The demo, which that file names in a new project, gives way if it does not fit the overrides.
+    """
+    if _names_an_experiment(overrides):
+        return list(overrides)
+    stored = _from_params()
+    rest = [*(stored[1:] if stored[:1] == ["experiment=demo"] else stored), *overrides]
+    if not _names_an_experiment(rest):
+        given = {o.key_or_group: o.value() for o in map(parse, rest) if not o.is_delete()}
+        if name := in_place_of_the_demo(given):
+            log.info("taking experiment=%s, as the demo fits only its own tasks and model", name)
+            return [f"experiment={name}", *rest]
+    return [*stored, *overrides]

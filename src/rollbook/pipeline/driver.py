@@ -78,6 +78,18 @@ def _terminate(snakemake: int) -> None:
                     job.terminate()
 
 
+def _announce(plan: Plan, pending: Sequence[Job]) -> None:
+    """Name the experiment and its limits, which could otherwise apply unnoticed."""
+    log.info("experiment %s: jobs to run: %d", plan.config.experiment, len(pending))
+    limits = ("max_turns", "max_turn_tokens", "max_context_tokens")
+    for line in dict.fromkeys(
+        " ".join(f"harness.{name}={getattr(job.config.harness, name)}" for name in limits)
+        for job in pending
+        if job.stage in ("rft", "train", "dump")
+    ):
+        log.info("limits: %s", line)
+
+
 def drive(
     plan: Plan, pending: Sequence[Job], *, until: Stage, profile: str | None, cores: int | None
 ) -> None:
@@ -90,8 +102,7 @@ def drive(
         log.info("jobs go to Slurm; see squeue, and %s", _LOG)
     preflight(plan, pending, local=profile is None)
     check_writable(pending)
-    # Without this line, the demo could start unnoticed where no experiment is named.
-    log.info("experiment %s: jobs to run: %d", plan.config.experiment, len(pending))
+    _announce(plan, pending)
     # A Snakemake that outlived its driver carries on, and this one starts from where that ends.
     with exclusive(plan_lock(plan_path(plan)), "this experiment"):
         for job in pending:
