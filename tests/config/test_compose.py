@@ -82,6 +82,20 @@ def test_arms_and_grids_multiply():
     assert (chosen.train.steps, chosen.train.lr, chosen.sandbox.kind) == (4, 0.2, "unconfined")
 
 
+@pytest.mark.parametrize(
+    ("paths", "labels"),
+    [
+        ("/home/a/x,/home/b/y", "x y"),
+        ("/r/a/ck/9,/r/b/ck/9,/r/a/ck/5", "a/ck/9 b/ck/9 a/ck/5"),
+        ("/r/a/x,x", "a/x x"),
+    ],
+)
+def test_an_arm_is_named_by_as_much_of_a_path_as_tells_it_apart(paths, labels):
+    arms = compose([f"tasks.path={paths}"]).arms
+    assert [name.removeprefix("tasks.path=") for name in arms] == labels.split()
+    assert [arm.tasks.path for arm in arms.values()] == paths.split(",")
+
+
 def test_an_override_takes_a_key_out_of_the_experiments_grid():
     write("experiment/g.yaml", "# @package _global_\ngrid: {train.lr: [0.1, 0.2]}")
     assert list(compose(["experiment=g"]).arms) == ["train.lr=0.1", "train.lr=0.2"]

@@ -204,7 +204,7 @@ def test_the_guide_compares_two_checkpoints(toy_rft, capsys):
         Path(name).mkdir()
         Path(name, "last").symlink_to(model)
     words = [*command.text.replace("\\\n", "").split()[1:-1], "tasks.limit=4"]
-    assert main([*words, "model.name=a/last,b/last"]) == 0
+    assert main([*words, f"model.name={Path.cwd()}/a/last,{Path.cwd()}/b/last"]) == 0
     said = capsys.readouterr().out
     for line in ("model.name=a/last pass@4", "model.name=a/last - model.name=b/last", "Report: "):
         assert line in said

@@ -182,13 +182,24 @@ def compose_given(experiment: dict[str, Any], source: str, overrides: Sequence[s
     return _compose(parsed, source)
 
 
-def _grid_point(key: str, value: object) -> tuple[str, Override]:
+def _grid_point(key: str, value: object, depth: int) -> tuple[str, Override]:
     """Return the label that a grid value gives its arm, and the override that sets it."""
     if isinstance(value, str):
-        label = Path(value).name if Path(value).is_absolute() else value
+        path = Path(value)
+        label = "/".join(path.parts[1:][-depth:]) if path.is_absolute() else value
         return f"{key}={label}", parse(f"{key}={value if choices(key) else quote(value)}")
     text = Override._get_value_element_as_str(value)  # type: ignore[arg-type]
     return f"{key}={text}", parse(f"{key}={text}")
+
+
+def _axis(key: str, values: Sequence[object]) -> list[tuple[str, Override]]:
+    """Labels are published, so of absolute paths they hold only the end that tells them apart."""
+    depths = [len(Path(value).parts) - 1 for value in values if isinstance(value, str)]
+    for depth in range(1, max([1, *depths]) + 1):
+        points = [_grid_point(key, value, depth) for value in values]
+        if len({label for label, _ in points}) == len(points):
+            break
+    return points
 
 
 def _check_size(grid: Mapping[str, Sequence[object]]) -> None:
@@ -218,7 +229,7 @@ def compose(overrides: Sequence[str]) -> Experiment:
     pinned = {override.key_or_group for override in plain}
     grid = {key: values for key, values in base.grid.items() if key not in pinned} | swept
     _check_size(grid | ({"arms": base.arms} if base.arms else {}))
-    axes = [[_grid_point(key, value) for value in values] for key, values in grid.items()]
+    axes = [_axis(key, values) for key, values in grid.items()]
     if base.arms:
         axes.insert(0, [(name, parse(f"arm={name}")) for name in base.arms])
     if not axes:
