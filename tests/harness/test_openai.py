@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import socket
 import tempfile
 from email.utils import formatdate
 from pathlib import Path
@@ -231,6 +232,33 @@ def test_an_outage_stops_the_job_so_that_no_episode_is_lost_to_it(now):
         server.socket.shutdown(2)  # It keeps its port, and takes no connection.
         with pytest.raises(RollbookError, match="the same command goes on"):
             play_at(server.url, MATH, openai={"max_retries": 1})
+
+
+def test_a_dead_endpoint_does_not_cost_every_try_its_whole_time(now, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as hung:
+        url = f"http://127.0.0.1:{hung.getsockname()[1]}/v1"
+        with pytest.raises(RollbookError, match="nor to a request for one token"):
+            play_at(url, MATH, openai={"request_timeout": 0.1})
+        assert now.seconds == 0  # No wait for a second try.
+        hung.listen(0)  # Its queue is now over-full, so it drops packets as a firewall does.
+        monkeypatch.setattr(client, "CONNECT_SECONDS", 0.05)
+        with pytest.raises(RollbookError, match=r"took no connection.*the same command goes on"):
+            play_at(url, MATH, openai={"max_retries": 1})
+
+
+def test_a_slow_reply_of_a_live_endpoint_is_tried_again(monkeypatch):
+    post = client.Client._post
+
+    async def first_is_late(self, request, max_tokens, seconds):
+        if not limits:
+            limits.append(max_tokens)
+            raise client._TooSlowError("late")
+        return await post(self, request, max_tokens, seconds)
+
+    limits = []
+    monkeypatch.setattr(client.Client, "_post", first_is_late)
+    transcript, requests = play([fails(400), ANSWER])
+    assert (transcript.response, [r["max_tokens"] for r in requests]) == ("#### 2", [1, *limits])
 
 
 def test_a_refusal_is_not_tried_again_and_never_quotes_the_key(caplog):

@@ -26,6 +26,10 @@ def overloaded():
     return web.Response(status=503)
 
 
+async def hung():
+    await asyncio.Event().wait()
+
+
 @pytest.fixture
 def score(tiny_model, monkeypatch):
     monkeypatch.setattr(served, "_WAITS", (0, 0))
@@ -34,7 +38,7 @@ def score(tiny_model, monkeypatch):
         async def handle(request):
             body = await request.json() if request.can_read_body else {}
             if request.path == "/v1/completions":
-                return answers.pop(0)()
+                return await answer() if (answer := answers.pop(0)) is hung else answer()
             split = {"tokens": TOKENIZER.encode(body.get("prompt", "")), "max_model_len": 5000}
             text = {"prompt": TOKENIZER.decode(body.get("tokens", []))}
             return web.json_response({"data": [{"id": "big"}]} | split | text)
@@ -51,6 +55,11 @@ def score(tiny_model, monkeypatch):
 
 def test_a_failed_request_is_tried_again(score):
     assert score(overloaded, overloaded, scored(-1, -2.5)) == [[None, None, -2.5]]
+
+
+def test_a_server_that_has_hung_is_not_waited_for_again(score):
+    with pytest.raises(RollbookError, match=r"no answer in 0\.1 s; mend the teacher"):
+        score(hung, scored(-1, -2), sampler={"vllm": {"request_timeout": 0.1}})
 
 
 @pytest.mark.parametrize(

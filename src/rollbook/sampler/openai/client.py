@@ -24,6 +24,9 @@ from rollbook.sampler.openai.reply import UNPARSED_CALL, ChatReply, Choice, Repl
 
 FIRST_WAIT = 0.5
 _LONGEST_BACKOFF = 60.0
+CONNECT_SECONDS = 10.0
+_PROBE_SECONDS = 60.0
+_PROBE = {"messages": [{"role": "user", "content": "Hi"}]}
 _SHOWN = 600
 """So many characters of a failure are kept."""
 _OVERFLOW = re.compile(
@@ -47,6 +50,10 @@ class _TransientError(Exception):
     def __init__(self, message: str, *, is_outage: bool = False, wait: float | None = None) -> None:
         super().__init__(message)
         self.is_outage, self.wait = is_outage, wait
+
+
+class _TooSlowError(_TransientError):
+    """The endpoint took the request, and gave no answer in time."""
 
 
 def retry_after(headers: Mapping[str, str]) -> float | None:
@@ -82,6 +89,7 @@ class Client:
         self._not_before = 0.0
         """A `Retry-After` holds back all requests until then, as they share one quota."""
         self._has_warned = False
+        self._answers = 0
 
     async def close(self) -> None:
         await self._session.close()
@@ -107,11 +115,25 @@ class Client:
             await asyncio.sleep(wait)
             await asyncio.sleep(max(0.0, self._not_before - time.monotonic()))
             on_wait(time.monotonic() - since)
-            since, tries = time.monotonic(), tries + 1
+            since, tries, answers = time.monotonic(), tries + 1, self._answers
             try:
-                return await self._post(request, max_tokens)
+                return await self._post(request, max_tokens, self._config.request_timeout)
             except _TransientError as error:
+                if isinstance(error, _TooSlowError):
+                    await self._require_alive(error, answers)
                 wait = self._wait_after(error, tries)
+
+    async def _require_alive(self, error: _TooSlowError, answers: int) -> None:
+        """Tell a slow reply from a hung server, at which every try would take its whole time."""
+        if self._answers == answers:
+            seconds = min(self._config.request_timeout, _PROBE_SECONDS)
+            with suppress(_TransientError, AbortError):  # A refusal is a sign of life too.
+                await self._post(_PROBE | {"model": self._config.model}, 1, seconds)
+        if self._answers == answers:
+            raise RollbookError(
+                f"{error}, nor to a request for one token; mend the server or raise "
+                "sampler.openai.request_timeout, and the same command goes on from here"
+            )
 
     def _wait_after(self, error: _TransientError, tries: int) -> float:
         config = self._config
@@ -131,24 +153,30 @@ class Client:
         backoff: float = min(FIRST_WAIT * 2 ** min(tries - 1, 32), _LONGEST_BACKOFF)
         return max(error.wait or 0, backoff * random.uniform(1, 1.25))
 
-    async def _post(self, request: dict[str, Any], max_tokens: int | None) -> ChatReply:
-        field, seconds = self._limit_field, self._config.request_timeout
+    async def _post(
+        self, request: dict[str, Any], max_tokens: int | None, seconds: float
+    ) -> ChatReply:
+        field = self._limit_field
         try:
             async with self._session.post(
                 self._url,
                 json=request | ({field: max_tokens} if max_tokens else {}),
                 headers=self._headers,
                 proxy=self._proxy,
-                timeout=aiohttp.ClientTimeout(total=seconds),
+                timeout=aiohttp.ClientTimeout(total=seconds, sock_connect=CONNECT_SECONDS),
                 allow_redirects=False,
             ) as response:
                 status, text = response.status, (await response.read()).decode(errors="replace")
+        except aiohttp.ConnectionTimeoutError:
+            message = f"{self._url} took no connection in {CONNECT_SECONDS:g} s"
+            raise _TransientError(message, is_outage=True) from None
         except TimeoutError:
-            raise _TransientError(f"{self._url} gave no answer in {seconds:g} s") from None
+            raise _TooSlowError(f"{self._url} gave no answer in {seconds:g} s") from None
         except aiohttp.ClientError as error:
             message = self._public(f"{self._url}: {str(error) or type(error).__name__}")
             is_down = isinstance(error, aiohttp.ClientConnectorError)
             raise _TransientError(message, is_outage=is_down) from None
+        self._answers += 1
         if status == 200 and (reply := _reply(text)):
             return reply
         message = self._public(f"{self._url} answered {status} {text}")
@@ -169,7 +197,7 @@ class Client:
             return reply
         if max_tokens and field == "max_tokens" and "max_completion_tokens" in text:
             self._limit_field = "max_completion_tokens"  # The only one for OpenAI's newer models.
-            return await self._post(request, max_tokens)
+            return await self._post(request, max_tokens, seconds)
         raise AbortError(message)
 
     def _public(self, message: str) -> str:

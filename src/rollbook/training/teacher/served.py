@@ -10,7 +10,7 @@ from rollbook.errors import InputError, RollbookError
 from rollbook.learner.protocol import Logprobs, TrainingRow
 from rollbook.progress import log
 from rollbook.rollout.concurrency import gather
-from rollbook.sampler.vllm.api import Api, ServerFailedError
+from rollbook.sampler.vllm.api import Api, ServerFailedError, StalledError
 from rollbook.training.teacher.identity import KEY
 from rollbook.training.teacher.likeness import (
     PROBE,
@@ -92,14 +92,16 @@ class ServedTeacher:
         return found
 
     async def _complete(self, request: dict[str, object]) -> Any:
-        waits = iter(_WAITS)
+        waits = list(_WAITS)
         while True:
             try:
                 return await self._api.post("/v1/completions", request)
             except RollbookError as error:
-                if not isinstance(error, ServerFailedError) or (wait := next(waits, None)) is None:
+                # Scoring is one forward pass, so a server that used up the time-out has hung.
+                may_pass = isinstance(error, ServerFailedError)
+                if not may_pass or isinstance(error, StalledError) or not waits:
                     raise RollbookError(
                         f"{KEY}.url: {error}; mend the teacher, and the same command goes on"
                     ) from error
-                log.debug("the teacher failed (%s); trying again in %g s", error, wait)
-            await asyncio.sleep(wait)
+                log.debug("the teacher failed (%s); trying again in %g s", error, waits[0])
+            await asyncio.sleep(waits.pop(0))
