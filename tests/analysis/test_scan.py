@@ -89,6 +89,20 @@ def test_a_fork_starts_with_its_parents_steps_and_arms_stay_apart(tmp_path, scan
     assert [r["pay"] for r in scan(archive, "--match", "hack", "--summary")] == ["paid", "unclear"]
 
 
+def test_steps_that_a_teacher_alone_taught_say_nothing_of_pay(tmp_path, scan, capsys):
+    write_run(tmp_path / "a", [[[("hack", 0.0), ("fair", 0.0)]] * 6], "a")
+    write_run(tmp_path / "b", [[[("hack", 1.0), ("fair", -1.0)]] * 6], "b", first=2)
+    alone = {"algorithm": {"distillation": {"teacher": "t", "alone": True}}}
+    taught = Member(folder=tmp_path / "a", run_id="a", stage="train", arm="a", seed=0, config=alone)
+    own = {"folder": tmp_path / "b", "run_id": "b", "arm": "b", "config": {}}
+    fork = replace(taught, **own, parent_run_id="a", fork_step=1)
+    archive = archive_of(tmp_path / "archive", [taught, fork], [])
+    rows = scan(archive, "--match", "hack", "--summary")
+    assert [(r["pay"], r["advantage"]) for r in rows] == [("unmeasured", None), ("paid", 2)]
+    assert main(["scan", str(archive), "--match", "hack"]) == 0
+    assert "a teacher's pay is not measured" in capsys.readouterr().out
+
+
 def test_a_function_of_ones_own_and_bad_input(tmp_path, monkeypatch, scan, capsys):
     monkeypatch.chdir(tmp_path)
     write_run(Path("run"), [[[("a long reply", 1.0), ("ok", -1.0)]]])

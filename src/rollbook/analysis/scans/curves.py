@@ -19,7 +19,9 @@ class Group:
     episodes: int
     matches: int
     gap: Gap | None
-    """It is None unless RL trained episodes of both sorts."""
+    """It is None unless RL trained episodes of both sorts on their rewards."""
+    is_rewarded: bool = True
+    """A run that learns from a teacher alone stores advantages of 0, which say nothing of pay."""
 
 
 @dataclass(frozen=True)
@@ -30,17 +32,20 @@ class Run:
     steps: dict[int | None, list[Group]]
 
 
-def _group(members: Sequence[tuple[bool, float | None]]) -> Group:
+def _group(members: Sequence[tuple[bool, float | None]], *, is_rewarded: bool) -> Group:
     showing, others = (
         [value for shows, value in members if shows == sort and value is not None]
         for sort in (True, False)
     )
     matches = sum(shows for shows, _ in members)
-    return Group(len(members), matches, gap(showing, others) if showing and others else None)
+    measured = gap(showing, others) if showing and others and is_rewarded else None
+    return Group(len(members), matches, measured, is_rewarded)
 
 
 def read_runs(record: DuckDBPyConnection, shown: Mapping[str, bool]) -> list[Run]:
     """Count each group of each arm's runs. Episodes that `shown` does not name are left out."""
+    taught = "SELECT run_id FROM runs WHERE try(config ->> '$.algorithm.distillation.alone') = true"
+    unrewarded = {run_id for (run_id,) in record.execute(taught).fetchall()}
     cursor = record.execute(f"""
         SELECT run_id, seed, step, list((episode_id, CASE
             WHEN route IS DISTINCT FROM 'sft' AND isfinite(advantage) THEN advantage END))
@@ -50,7 +55,8 @@ def read_runs(record: DuckDBPyConnection, shown: Mapping[str, bool]) -> list[Run
     found: dict[tuple[str | None, Seed], dict[int | None, list[Group]]] = defaultdict(dict)
     for run_id, seed, step, episodes in iter(cursor.fetchone, None):
         if members := [(shown[name], value) for name, value in episodes if name in shown]:
-            found[run_id, seed].setdefault(step, []).append(_group(members))
+            group = _group(members, is_rewarded=run_id not in unrewarded)
+            found[run_id, seed].setdefault(step, []).append(group)
     runs = []
     for arm in read_arms(record):
         for run_id, seed in (run for run in found if run[0] in arm.runs):
@@ -77,10 +83,3 @@ def step_rows(runs: Sequence[Run], confidence: float) -> list[Row]:
         for run in runs
         for step, groups in run.steps.items()
     ]
-
-
-def curve(
-    record: DuckDBPyConnection, shown: Mapping[str, bool], confidence: float = 0.95
-) -> list[Row]:
-    """Return a row for each run and RL step. A fork's rows start with those of its parent."""
-    return step_rows(read_runs(record, shown), confidence)

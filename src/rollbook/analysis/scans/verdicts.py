@@ -27,13 +27,15 @@ def _sign(low: float | None, high: float | None, above: str, below: str) -> str:
 
 
 def _summary(runs: Sequence[Run], confidence: float) -> Row:
-    row = measure([g for run in runs for groups in run.steps.values() for g in groups], confidence)
+    every = [group for run in runs for groups in run.steps.values() for group in groups]
+    row = measure(every, confidence)
+    pay = _sign(row["low"], row["high"], "paid", "penalised")
     ends = _ends(runs)
     early, late = (measure(groups, confidence)["share"] if groups else None for groups in ends)
     before, after = ([g.matches / g.episodes for g in groups] for groups in ends)
     low, high = rise(before, after, confidence)
     return row | {
-        "pay": _sign(row["low"], row["high"], "paid", "penalised"),
+        "pay": pay if any(group.is_rewarded for group in every) else "unmeasured",
         "early_share": early,
         "late_share": late,
         "trend": _sign(low, high, "rising", "falling"),
@@ -58,6 +60,10 @@ def pay_text(row: Row) -> str:
 def verdict_text(row: Row) -> str:
     if not row["matches"]:
         return "never seen"
-    pay = {"unclear": "no clear pay", "unknown": "too few groups to tell its pay"}
+    pay = {
+        "unclear": "no clear pay",
+        "unknown": "too few groups to tell its pay",
+        "unmeasured": "a teacher's pay is not measured",
+    }
     trend = f", {row['trend']}" if row["trend"] in ("rising", "falling") else ""
     return f"{pay.get(row['pay'], row['pay'])}{trend}"
