@@ -19,6 +19,7 @@ from rollbook.doctor.capacity import disk_bytes
 from rollbook.doctor.memory import counted, requests
 from rollbook.doctor.services import check_vllm
 from rollbook.doctor.shape import read_shape
+from rollbook.doctor.teachers import check_teacher
 from rollbook.learner.torch.policy import Policy
 from rollbook.model.loading import load_model
 
@@ -69,6 +70,28 @@ def test_every_fault_is_named_at_once(doctor, monkeypatch):
     assert has(lines, "fail memory", "learner.ranks")
     assert has(lines, "fail memory", "vLLM")
     assert has(lines, "fail disk")
+
+
+def test_a_teacher_and_the_data_of_rft_are_checked(doctor, monkeypatch):
+    monkeypatch.setattr("rollbook.doctor.examine.check_memory", lambda *_, **__: ())
+    chat = [{"role": "user", "content": "1"}, {"role": "assistant", "content": "2"}]
+    files = {"good": {}, "unsolved": {"resolved": False}, "bad": {"messages": []}}
+    for name, row in files.items():
+        Path(f"{name}.jsonl").write_text(json.dumps({"messages": chat} | row))
+    lines = doctor("rft.data=good.jsonl,unsolved.jsonl,bad.jsonl,absent.jsonl")
+    assert has(lines, "ok rft.data", "1 conversations")
+    assert has(lines, "fail rft.data", "unsolved.jsonl has no solved conversation")
+    assert has(lines, "fail rft.data", "bad.jsonl, line 1", "messages is missing or empty")
+    assert has(lines, "fail rft.data", "absent.jsonl: no such file")
+    lines = doctor("algorithm.distillation.teacher=model,./absent")
+    assert has(lines, "ok teacher", "model can score")
+    assert has(lines, "fail teacher", "algorithm.distillation.teacher", "absent")
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        url = f"algorithm.distillation.url=http://127.0.0.1:{closed.getsockname()[1]}"
+        config = compose(["experiment=toy", "algorithm.distillation.teacher=t", url]).config
+        states = [f.state for on in (False, True) for f in check_teacher(config, on_slurm=on)]
+    assert states == ["fail", "warn"]
 
 
 def test_a_missing_model_and_missing_gpus(doctor):

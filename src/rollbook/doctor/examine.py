@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from rollbook.config.compose import Experiment
 from rollbook.config.forks import resolve_forks
 from rollbook.config.schema import Config
-from rollbook.doctor import capacity, services
+from rollbook.doctor import capacity, services, teachers
 from rollbook.doctor.finding import Finding
 from rollbook.doctor.kernels import check_kernels
 from rollbook.doctor.memory import check_memory
@@ -41,6 +41,8 @@ def _findings(experiment: Experiment, on_slurm: bool, gpu_gb: float | None) -> I
             yield from services.check_vllm(arm, on_slurm=on_slurm)
         if arm.learner.kind == "megatron":
             yield from services.check_megatron(arm, on_slurm=on_slurm)
+    for arm in {(a.rft.enabled, a.rft.data): a for a in arms if not a.eval.only}.values():
+        yield from teachers.check_data(arm)
     shapes: dict[str, Shape] = {}
     for arm in distinct("model"):
         try:
@@ -56,6 +58,7 @@ def _findings(experiment: Experiment, on_slurm: bool, gpu_gb: float | None) -> I
             yield from check_kernels(arm, shape, on_slurm=on_slurm)
         if arm.eval.only:  # The estimate of memory is the learner's.
             continue
+        yield from teachers.check_teacher(arm, on_slurm=on_slurm)
         can_run = all(finding.state != "fail" for finding in found)
         yield from check_memory(arm, shape, on_slurm=on_slurm, gpu_gb=gpu_gb, can_run=can_run)
     yield from capacity.check_disk([(arm, shape) for arm, shape in known if not arm.eval.only])

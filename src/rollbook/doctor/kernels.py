@@ -18,20 +18,23 @@ _LEAST = {
     "causal-conv1d": (1, 6),
     "nvidia-cudnn-frontend": (1, 33),
 }
+_OUTSIDE_MEGATRON = ("flash-linear-attention", "causal-conv1d")
 
 
 def check_kernels(config: Config, shape: Shape, *, on_slurm: bool) -> Iterator[Finding]:
     """Check the packages of a learner that runs on GPUs."""
     if not hasattr(shape.text, "linear_num_key_heads"):
         return
-    settings, needs = config.learner.megatron, ["flash-linear-attention", "causal-conv1d"]
+    settings, needs = config.learner.megatron, list(_OUTSIDE_MEGATRON)
     if config.learner.kind == "megatron" and settings.delta_net_kernel == "fla":
         needs = ["flash-linear-attention"]
     elif config.learner.kind == "megatron":
         needs = ["transformer-engine", "nvidia-cudnn-frontend"]
         if why := cudnn_obstacle(settings, shape.text.to_dict(), config.model.precision != "fp32"):
             yield Finding("kernels", "warn", f"recurrent layers run as a slow loop, since {why}")
-            return
+            needs = []
+    if (teacher := config.algorithm.distillation) and not teacher.url:
+        needs += [package for package in _OUTSIDE_MEGATRON if package not in needs]
     own = config.cluster.resources("train").python if on_slurm else None
     for package in needs:
         state, said = installed(

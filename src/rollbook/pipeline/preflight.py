@@ -1,8 +1,9 @@
 """Faults of input, found before any job starts or any model loads."""
 
 import asyncio
-from collections import Counter, deque
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from pathlib import Path
 
 from rollbook.config.schema import Config
 from rollbook.grading.custom import CustomGrader
@@ -29,21 +30,19 @@ def check_rewards(config: Config) -> None:
             CustomGrader(grading.reward, grading.options)
 
 
-async def _check_teacher(job: Job) -> None:
+async def check_teacher(config: Config, planned: Mapping[str, str]) -> None:
     """Refuse a teacher now, and not once RFT has run."""
     from rollbook.training.teacher.scoring import open_teacher  # Late, as it imports torch.
 
-    student = model_folder(job.config.model)
-    async with open_teacher(job.config, job.identity["teacher"], student, load=False):
+    async with open_teacher(config, planned, model_folder(config.model), load=False):
         pass
 
 
-def _check_data(value: str) -> None:
-    """Read a file through, so that a bad row stops the run before any model has loaded."""
+def count_examples(path: Path) -> int:
+    """Read `rft.data` through, so that a bad row stops the run before any model has loaded."""
     from rollbook.training.data.reading import read_examples  # Late, as it imports DuckDB.
 
-    if (path := locate_data(value, RESULTS)).is_file():
-        deque(read_examples(path, Counter()), maxlen=0)
+    return sum(1 for _ in read_examples(path, Counter()))
 
 
 def preflight(plan: Plan, pending: Sequence[Job], *, local: bool) -> None:
@@ -56,7 +55,8 @@ def preflight(plan: Plan, pending: Sequence[Job], *, local: bool) -> None:
     }.values():
         check_rewards(config)
     for value in sorted({str(job.config.rft.data) for job in pending if "data" in job.identity}):
-        _check_data(value)
+        if (path := locate_data(value, RESULTS)).is_file():
+            count_examples(path)
     costly = [job for job in pending if job.stage not in CHEAP]
     unread = {job.key for job in costly}
     needs = {(job.inputs.get("tasks", job.key), job.config.sandbox) for job in costly}
@@ -70,4 +70,4 @@ def preflight(plan: Plan, pending: Sequence[Job], *, local: bool) -> None:
     # A server may be within reach of the compute nodes alone.
     for job in {id(job.config): job for job in pending if "teacher" in job.identity}.values():
         if local or "served" not in job.identity["teacher"]:
-            asyncio.run(_check_teacher(job))
+            asyncio.run(check_teacher(job.config, job.identity["teacher"]))
