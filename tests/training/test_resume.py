@@ -23,6 +23,7 @@ from support.stops import (
     warnings,
 )
 
+from rollbook.config.training import CheckpointConfig
 from rollbook.errors import RollbookError
 from rollbook.learner.torch.learner import TorchLearner
 from rollbook.model.hashing import checkpoint_sha256
@@ -34,6 +35,7 @@ from rollbook.store import environment
 from rollbook.store.manifest import read_manifest
 from rollbook.training import loop
 from rollbook.training import state as replay
+from rollbook.training.resume.checkpoints import Checkpoints
 from rollbook.training.state import TrainState
 
 pytestmark = pytest.mark.usefixtures("warm_toy")
@@ -274,6 +276,17 @@ def test_a_resume_whose_learner_takes_other_kernels_says_so(monkeypatch):
     with warnings() as said:
         train("train.steps=3")
     assert "other conditions (kernels: eager -> compiled and eager)" in said[0]
+
+
+def test_a_checkpoint_of_a_release_that_noted_no_kernels_is_called_so(tmp_path, monkeypatch):
+    monkeypatch.setattr(environment, "_kernels", set())
+    checkpoints = Checkpoints(tmp_path / "saved", CheckpointConfig(), str)
+    checkpoints.save(1, lambda _: None, needed=1)
+    checkpoints.wait()
+    environment.note_kernels("eager")
+    with warnings() as said:
+        checkpoints.warn_if_moved(1)
+    assert "(kernels: an earlier release's -> eager)" in said[0]
 
 
 def test_the_state_of_a_deleted_run_is_not_resumed(monkeypatch):

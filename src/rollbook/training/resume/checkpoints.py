@@ -121,7 +121,8 @@ class Checkpoints:
             json.loads((self.path(version) / _ARITHMETIC).read_bytes()),
             describe_arithmetic(),
         )
-        if changes := [f"{k}: {then.get(k)} -> {now[k]}" for k in now if then.get(k) != now[k]]:
+        was = dict.fromkeys(now, "an earlier release's") | then
+        if changes := [f"{k}: {was[k]} -> {now[k]}" for k in now if was[k] != now[k]]:
             log.warning(
                 "%s was saved under other conditions (%s); the run goes on, but may not equal an "
                 "unbroken one",
