@@ -14,8 +14,8 @@ from rollbook.errors import UnresolvedError
 from rollbook.harness.dialect import FORMATS, Dialect
 from rollbook.harness.formats.auto import written_format
 from rollbook.model import identity
+from rollbook.pipeline.model_facts import SHIPPED
 from rollbook.pipeline.plan import make_plan
-from rollbook.pipeline.shipped_models import SHIPPED
 from rollbook.pipeline.tool_format import with_tool_format
 
 

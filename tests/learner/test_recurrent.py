@@ -1,6 +1,9 @@
 """What recurrent layers need on a GPU, as far as a CPU can show it."""
 
+import json
+import shutil
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -8,12 +11,12 @@ from support.models import QWEN35, save_tiny_model
 from transformers import AutoConfig
 
 from rollbook.config.compose import compose
-from rollbook.config.megatron import MegatronConfig
 from rollbook.config.model import LearnerConfig, ModelConfig
 from rollbook.doctor.kernels import check_kernels
 from rollbook.doctor.shape import read_shape
 from rollbook.model import recurrent
 from rollbook.model.loading import load_model
+from rollbook.pipeline.plan import make_plan
 
 
 def test_on_a_gpu_the_kernel_gets_as_many_key_heads_as_value_heads(tmp_path, monkeypatch):
@@ -34,9 +37,30 @@ def test_on_a_gpu_the_kernel_gets_as_many_key_heads_as_value_heads(tmp_path, mon
     assert heads == [[2, 2, 4], [4, 4, 4]]
 
 
+@pytest.mark.parametrize(
+    ("head_size", "words", "differs"),
+    [
+        (128, [], True),
+        (None, ["model=qwen3_5_9b"], True),
+        (128, ["learner=fsdp"], False),
+        (128, ["model.precision=fp32"], False),
+        (64, [], False),
+        (None, [], False),
+    ],
+)
+def test_auto_has_the_loops_key_only_where_it_is_the_loop(toy, head_size, words, differs):
+    if head_size:
+        path = Path(shutil.copytree("model", "hybrid"), "config.json")
+        sizes = {"linear_key_head_dim": head_size, "linear_value_head_dim": head_size}
+        path.write_text(json.dumps({"model_type": "qwen3_5", "text_config": sizes}))
+        words = [*words, "model.name=hybrid"]
+    grid = "learner.megatron.delta_net_kernel=auto,torch"
+    plan = make_plan(["experiment=toy", "learner=megatron", "model.precision=auto", grid, *words])
+    assert [len(plan.of(stage)) for stage in ("rft", "train")] == [1 + differs] * 2
+    assert "delta_net" not in str(plan.of("train")[-1].identity)
+
+
 def test_a_stored_run_keeps_its_key():
-    keys = [MegatronConfig(delta_net_kernel=k).identity() for k in ("auto", "torch", "fla")]
-    assert keys == [{}, {}, {"delta_net_kernel": "fla"}]
     # A run of another learner has stored the released default too.
     assert LearnerConfig(kind="torch", megatron={"delta_net_kernel": "torch"}).identity() == {}
 
@@ -58,6 +82,7 @@ def shape(tmp_path_factory):
         (["learner=megatron"], {"transformer_engine": "2.21.0"}, ["ok", "fail"]),
         (["learner=megatron", "learner.megatron.delta_net_kernel=fla"], {}, ["fail"]),
         (["learner=megatron", "model.precision=fp32"], {}, ["warn"]),
+        (["learner=megatron", "algorithm.distillation.teacher=t"], {}, ["fail"] * 4),
     ],
 )
 def test_doctor_fails_without_the_fused_kernels(shape, tmp_path, words, packages, states):

@@ -31,6 +31,7 @@ class MegatronConfig(Section):
     """On a GPU, fuse SwiGLU; with Transformer Engine, also RoPE and the sorting by expert."""
 
     def identity(self, *without: str) -> dict[str, Any]:
+        """Where `auto` is not the loop, which only the model can tell, the planner keys it."""
         is_released = self.delta_net_kernel == "torch"
         return super().identity(*without, *(["delta_net_kernel"] if is_released else []))
 

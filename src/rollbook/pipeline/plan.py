@@ -12,6 +12,7 @@ from pydantic_core import from_json, to_json
 from rollbook.config.cluster import Stage
 from rollbook.config.compose import Experiment, compose
 from rollbook.config.forks import cut_at, resolve_forks
+from rollbook.config.megatron import cudnn_obstacle
 from rollbook.config.model import ModelConfig
 from rollbook.config.schema import Config
 from rollbook.config.section import Section
@@ -20,6 +21,7 @@ from rollbook.environments.kinds import catalogue_of
 from rollbook.errors import InputError, UnresolvedError
 from rollbook.model.identity import model_identity
 from rollbook.pipeline.job import ALL_STAGES, KEY_PREFIX, RESULTS, Job
+from rollbook.pipeline.model_facts import layers_of
 from rollbook.pipeline.routing_replay import with_routing_replay
 from rollbook.pipeline.tool_format import with_tool_format
 from rollbook.progress import log
@@ -73,6 +75,15 @@ def _extent(config: Config) -> dict[str, Any]:
 
 def _sections(config: Config, *names: str) -> dict[str, Any]:
     return {name: found for name in names if (found := getattr(config, name).identity())}
+
+
+def _asks_for_cudnn(config: Config) -> bool:
+    """Tell whether `delta_net_kernel=auto` means cuDNN's kernel, and not the loop."""
+    settings, model = config.learner.megatron, config.model
+    if settings.delta_net_kernel != "auto":
+        return False
+    heads = layers_of(model, "learner.megatron.delta_net_kernel").recurrent_heads
+    return bool(heads) and not cudnn_obstacle(settings, heads, model.precision != "fp32")
 
 
 def _behind_an_endpoint(config: Config) -> Config:
@@ -209,6 +220,8 @@ class _Planner:
     def _add_run(self, arm: str, config: Config, seed: int, tasks: Job) -> None:
         own: dict[str, Any] = {"arm": arm, "seed": seed}
         learning = self._rollouts(config) | _sections(config, "grading", "learner")
+        if config.learner.kind == "megatron" and self._identify(_asks_for_cudnn, config):
+            learning["delta_net_kernel"] = "auto"
         init: dict[str, Job] = {}
         settings = learning | _sections(config, "algorithm", "schedule")
         settings["train"] = config.train.identity("steps", "max_empty_steps", "fork")

@@ -1,14 +1,8 @@
 """What `algorithm.routing_replay=auto` comes to. It is settled first, since the keys hold it."""
 
-import json
-from pathlib import Path
-from typing import Any
-
-from rollbook.config.model import ModelConfig
 from rollbook.config.schema import Config
-from rollbook.errors import InputError, UnresolvedError
-from rollbook.model.identity import config_folder
-from rollbook.pipeline.shipped_models import shipped
+from rollbook.errors import InputError
+from rollbook.pipeline.model_facts import layers_of
 from rollbook.progress import log
 
 FAMILIES = (
@@ -28,7 +22,7 @@ def with_routing_replay(config: Config) -> Config:
     asked = config.algorithm.routing_replay
     if asked is False:
         return config
-    family = _family(config.model)
+    family = layers_of(config.model, "algorithm.routing_replay=false").moe_family
     obstacle = _obstacle(config, family)
     if obstacle and asked is True:
         raise InputError(f"algorithm.routing_replay: is true, but {obstacle}. Set it to false.")
@@ -40,29 +34,6 @@ def with_routing_replay(config: Config) -> Config:
         )
     algorithm = config.algorithm.model_copy(update={"routing_replay": not obstacle})
     return config.model_copy(update={"algorithm": algorithm})
-
-
-def _family(model: ModelConfig) -> str | None:
-    """Return the model's type if it is a mixture of experts."""
-    if known := shipped(model):
-        return known.moe_family
-    try:
-        path = config_folder(model) / "config.json"
-        text = path.read_bytes()
-    except (InputError, OSError) as error:
-        if model.revision is None or Path(model.name).expanduser().exists():
-            raise
-        raise UnresolvedError(
-            f"model.name: the config of {model.name} at revision {model.revision} could not be "
-            "downloaded. Check both and the connection, or set algorithm.routing_replay=false."
-        ) from error
-    try:
-        whole: dict[str, Any] = json.loads(text)
-        own = whole.get("text_config") or whole
-        has_experts = any(value for key, value in own.items() if key.endswith("_experts"))
-        return str(whole["model_type"]) if has_experts else None
-    except (ValueError, KeyError, AttributeError) as error:
-        raise InputError(f"model.name: {path} is damaged: {error}") from error
 
 
 def _obstacle(config: Config, family: str | None) -> str | None:

@@ -14,7 +14,7 @@ from rollbook.files.rows.read import read_rows
 from rollbook.files.rows.row import InvalidRowError
 from rollbook.harness.formats.auto import with_format, written_format
 from rollbook.model.identity import chat_template
-from rollbook.pipeline.shipped_models import shipped
+from rollbook.pipeline.model_facts import shipped
 from rollbook.store.hashing import cached_for_file
 from rollbook.tasks.formats import headers
 from rollbook.tasks.location import locate

@@ -19,11 +19,17 @@ GIT_VARIABLE = "ROLLBOOK_GIT"
 _LIBRARIES = ("rollbook", "torch", "transformers", "peft", "math-verify", "pyarrow", "duckdb")
 
 _kernels: set[str] = set()
+_delta_net: dict[str, str] = {}
 
 
 def note_kernels(kind: str) -> None:
     """Note that a model in this process runs on `compiled` or on `eager` kernels."""
     _kernels.add(kind)
+
+
+def note_delta_net(kernel: str) -> None:
+    """Note the kernel that Megatron's recurrent layers run on in this process."""
+    _delta_net["delta_net_kernel"] = kernel
 
 
 def _git(*arguments: str) -> str | None:
@@ -57,7 +63,7 @@ def _hardware() -> dict[str, Any]:
         }
     if _kernels:
         hardware["kernels"] = " and ".join(sorted(_kernels))
-    return hardware
+    return hardware | _delta_net
 
 
 def describe_arithmetic() -> dict[str, Any]:

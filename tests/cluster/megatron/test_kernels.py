@@ -16,6 +16,7 @@ from rollbook.config.megatron import MegatronConfig
 from rollbook.learner.megatron import kernels, passes
 from rollbook.learner.megatron.architecture import Architecture
 from rollbook.model.recurrent import pin_tuning
+from rollbook.store.environment import describe_arithmetic
 
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="it stands in for fla")
@@ -74,6 +75,7 @@ def test_a_gpu_gets_the_fused_kernel_that_repeats_or_is_told_why_not(
     )
     settings = SimpleNamespace(**chosen.settings(full_size))
     assert (settings.gdn_kernel_backend, settings.deterministic_mode) == (kernel, True)
+    assert describe_arithmetic()["delta_net_kernel"] == kernel
     backends.check_deterministic_gdn_backend(settings, check_installed=True)
     assert settings.bias_activation_fusion == (device.type == "cuda")
     assert [why in each for each in said] == ([True] if why else [])

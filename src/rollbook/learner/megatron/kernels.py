@@ -16,6 +16,7 @@ from rollbook.config.megatron import MegatronConfig, cudnn_obstacle
 from rollbook.errors import InputError
 from rollbook.learner.megatron.architecture import Architecture
 from rollbook.progress import log
+from rollbook.store.environment import note_delta_net
 
 # Hopper and Blackwell. On other GPUs cuDNN needs cuTile, which the CUDA recipes leave out.
 _CUDNN_GENERATIONS = (9, 10)
@@ -69,6 +70,7 @@ def choose_kernels(
     delta_net = None
     if architecture.is_recurrent:
         delta_net = _delta_net(config, architecture, dtype, device)
+        note_delta_net(delta_net)
     return Kernels(uses_te, fuses=config.fusions and device.type == "cuda", delta_net=delta_net)
 
 
