@@ -24,7 +24,7 @@ from rollbook.cli.main import main
 from rollbook.pipeline.plan import make_plan
 from rollbook.pipeline.state import CHEAP, assess
 from rollbook.record import layout
-from rollbook.record.pool import read_pool, task_row
+from rollbook.record.pool import stream_pool, task_row
 from rollbook.record.tables import TABLES
 from rollbook.store import manifest
 from rollbook.training.state import TrainState
@@ -130,7 +130,7 @@ def test_manifests_and_pools_lose_nothing(project):
         return row | {name: json.loads(row[name]) for name in ("spec", "metadata")}
 
     pools = list(project.glob("results/tasks/*"))
-    now = [parsed(task_row(task)) for pool in pools for task in read_pool(pool)]
+    now = [parsed(task_row(task)) for pool in pools for task in stream_pool(pool)]
     assert_holds(now, [parsed(row) for pool in pools for row in stored(pool, "tasks")])
     assert {row["kind"] for row in now} == {"math", "repo"}
 

@@ -8,7 +8,7 @@ from support.harbor import CHECK, TOML, load, make_task, write_task
 from rollbook.config.tasks import TasksConfig
 from rollbook.environments.harbor.sources import remember_sources, task_files
 from rollbook.errors import InputError
-from rollbook.record.pool import read_pool, write_pool
+from rollbook.record.pool import stream_pool, write_pool
 from rollbook.tasks.identity import pool_identity
 from rollbook.tasks.pool import load_pool
 
@@ -134,7 +134,7 @@ def test_a_folder_of_tasks_is_a_pool_that_accounts_for_each(tmp_path):
         "b": "overlaps with held-out task exam:b",
     }
     write_pool(tmp_path / "stored", pool.tasks)
-    assert read_pool(tmp_path / "stored") == pool.tasks
+    assert list(stream_pool(tmp_path / "stored")) == pool.tasks
     with pytest.raises(InputError, match="pool has no task 'A'; it has"):
         load("pool", exclude=["A"])
     with pytest.raises(InputError, match="'exam:b' is of no Harbor source"):

@@ -8,7 +8,7 @@ from rollbook.cli.main import main
 from rollbook.errors import InputError
 from rollbook.record.episode import Episode, Grade, Segment, Slot, Transcript
 from rollbook.record.layout import find_records, table_files
-from rollbook.record.pool import read_pool, write_pool
+from rollbook.record.pool import stream_pool, write_pool
 from rollbook.record.reader import open_record
 from rollbook.record.task import MathSpec, Task
 from rollbook.record.writer import RecordWriter, read_part
@@ -110,7 +110,7 @@ def test_a_newer_format_is_refused(tmp_path):
 def test_a_pool_comes_back_as_it_was_written(tmp_path):
     tasks = [Task(task_id="t", source="x", statement="1+1?", spec=MathSpec(answer="2"))]
     write_pool(tmp_path, tasks)
-    assert read_pool(tmp_path) == tasks
+    assert list(stream_pool(tmp_path)) == tasks
 
 
 def test_sql_prints_strict_json_and_loses_no_column(tmp_path, capsys):

@@ -13,7 +13,7 @@ from rollbook.pipeline.explain import Explainer
 from rollbook.pipeline.plan import make_plan, parse_plan
 from rollbook.pipeline.preflight import preflight
 from rollbook.pipeline.running.execute import execute
-from rollbook.record.pool import read_pool, stream_pool, write_pool
+from rollbook.record.pool import stream_pool, write_pool
 from rollbook.record.task import MathSpec, Task
 from rollbook.store.hashing import file_sha256, value_sha256
 from rollbook.store.manifest import FileEntry, read_manifest, write_manifest
@@ -117,7 +117,7 @@ def test_the_suites_are_found_in_any_row_group(tmp_path):
         task.model_copy(update={"task_id": str(n), "suite": suites.get(n)}) for n in range(400)
     ]
     write_pool(tmp_path, tasks)
-    assert read_pool(tmp_path) == tasks
+    assert list(stream_pool(tmp_path)) == tasks
     assert list(stream_pool(tmp_path, evaluated=True)) == [tasks[n] for n in suites]
 
 

@@ -19,7 +19,7 @@ from rollbook.environments.repo.attempt import statement
 from rollbook.errors import InputError
 from rollbook.pipeline.handover import read_ahead, take_pool
 from rollbook.pipeline.job import Job
-from rollbook.record.pool import read_pool, write_pool
+from rollbook.record.pool import stream_pool, write_pool
 from rollbook.tasks.pool import load_pool, read_tasks
 
 PLAIN = {"question": "Q?", "answer": "7"}
@@ -82,7 +82,7 @@ def test_cells_of_a_sheet_are_text(tmp_path):
 def stored(tasks, folder):
     folder.mkdir()
     write_pool(folder, tasks)
-    assert read_pool(folder) == tasks
+    assert list(stream_pool(folder)) == tasks
     assert [task.model_validate_json(task.model_dump_json()) for task in tasks] == tasks
     return folder
 

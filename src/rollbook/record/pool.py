@@ -37,7 +37,3 @@ def stream_pool(folder: Path, *, evaluated: bool = False) -> Iterator[Task]:
     """Yield a pool's tasks, or with `evaluated` only the suites', at little cost from the rest."""
     rows = stream_table(folder / "tasks.parquet", having="suite" if evaluated else None)
     return map(task_from_row, rows)
-
-
-def read_pool(folder: Path) -> list[Task]:
-    return list(stream_pool(folder))

@@ -12,6 +12,8 @@ from rollbook.analysis.statistics.pay import Gap, gap, pay
 TRAINING = """coalesce(split, 'train') = 'train' AND source IS DISTINCT FROM 'demonstration'
     AND (fate IS DISTINCT FROM 'surplus' OR resolved NOT NULL)"""
 """These are the policy's episodes in RL, less those that were started in vain."""
+_UNREWARDED = """SELECT run_id FROM runs
+    WHERE try(config ->> '$.algorithm.distillation.alone') = 'true'"""
 
 
 @dataclass(frozen=True)
@@ -44,8 +46,7 @@ def _group(members: Sequence[tuple[bool, float | None]], *, is_rewarded: bool) -
 
 def read_runs(record: DuckDBPyConnection, shown: Mapping[str, bool]) -> list[Run]:
     """Count each group of each arm's runs. Episodes that `shown` does not name are left out."""
-    taught = "SELECT run_id FROM runs WHERE try(config ->> '$.algorithm.distillation.alone') = true"
-    unrewarded = {run_id for (run_id,) in record.execute(taught).fetchall()}
+    unrewarded = {run_id for (run_id,) in record.execute(_UNREWARDED).fetchall()}
     cursor = record.execute(f"""
         SELECT run_id, seed, step, list((episode_id, CASE
             WHEN route IS DISTINCT FROM 'sft' AND isfinite(advantage) THEN advantage END))
