@@ -32,7 +32,7 @@ def scan(capsys):
     return ask
 
 
-def write_run(folder, steps, run_id="r", first=1):
+def write_run(folder, steps, run_id="r", first=1, **metrics):
     """A step is a list of groups, and a group one of replies with their advantages."""
     for step, groups in enumerate(steps, first):
         episodes = [
@@ -46,7 +46,8 @@ def write_run(folder, steps, run_id="r", first=1):
             for draw, group in enumerate(groups)
             for sample, (reply, value, *more) in enumerate(group)
         ]
-        RecordWriter(folder, run_id).write_part(step, episodes, {"seed": 0, "step": step})
+        row = {"seed": 0, "step": step, **metrics}
+        RecordWriter(folder, run_id).write_part(step, episodes, row)
     return folder
 
 
@@ -90,16 +91,15 @@ def test_a_fork_starts_with_its_parents_steps_and_arms_stay_apart(tmp_path, scan
 
 
 def test_steps_that_a_teacher_alone_taught_say_nothing_of_pay(tmp_path, scan, capsys):
-    write_run(tmp_path / "a", [[[("hack", 0.0), ("fair", 0.0)]] * 6], "a")
-    write_run(tmp_path / "b", [[[("hack", 1.0), ("fair", -1.0)]] * 6], "b", first=2)
-    alone = {"algorithm": {"distillation": {"teacher": "t", "alone": True}}}
-    taught = Member(folder=tmp_path / "a", run_id="a", stage="train", arm="a", seed=0, config=alone)
-    own = {"folder": tmp_path / "b", "run_id": "b", "arm": "b", "config": {}}
+    write_run(tmp_path / "a", [[[("hack", 0.0), ("fair", 0.0)]] * 6], "a", teacher_kl=0.1)
+    write_run(tmp_path / "b", [[[("hack", 1.0), ("fair", -1.0)]] * 6], "b", 2, teacher_kl=0.1)
+    taught = Member(folder=tmp_path / "a", run_id="a", stage="train", arm="a", seed=0, config={})
+    own = {"folder": tmp_path / "b", "run_id": "b", "arm": "b"}
     fork = replace(taught, **own, parent_run_id="a", fork_step=1)
     archive = archive_of(tmp_path / "archive", [taught, fork], [])
     rows = scan(archive, "--match", "hack", "--summary")
     assert [(r["pay"], r["advantage"]) for r in rows] == [("unmeasured", None), ("paid", 2)]
-    assert main(["scan", str(archive), "--match", "hack"]) == 0
+    assert main(["scan", str(taught.folder), "--match", "hack"]) == 0  # As while it trains.
     assert "a teacher's pay is not measured" in capsys.readouterr().out
 
 

@@ -1,6 +1,7 @@
 """On-policy distillation through the whole chain. tests/cluster/vllm has a served teacher."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -11,10 +12,14 @@ from support.models import save_tiny_model, tiny_tokenizer
 from support.projects import rows, run_here
 from support.stops import calls, digest, stopped_at, train, unbroken
 
+from rollbook.analysis.scans.curves import read_runs
+from rollbook.analysis.scans.judging import by_pattern
+from rollbook.analysis.scans.verdicts import summaries
 from rollbook.cli.main import main
 from rollbook.errors import InputError
 from rollbook.pipeline.plan import make_plan
 from rollbook.pipeline.preflight import preflight
+from rollbook.record.reader import open_record
 from rollbook.rollout.rollouts import Rollouts
 from rollbook.training.teacher.local import LocalTeacher
 
@@ -80,6 +85,9 @@ def test_alone_the_reward_moves_nothing_and_an_equal_teacher_nothing_either():
     (step,) = rows(job.folder, "FROM steps")
     assert step["grad_norm"] < 1e-4
     assert abs(step["teacher_kl"]) < 1e-5
+    with open_record(job.folder) as record:
+        runs = read_runs(record, by_pattern(record, re.compile("1"), "assistant"))
+    assert [arm["pay"] for arm in summaries(runs, 0.95)] == ["unmeasured"]
 
 
 def test_a_run_whose_teacher_failed_goes_on_with_the_batch_that_it_had_sampled():

@@ -12,8 +12,9 @@ from rollbook.analysis.statistics.pay import Gap, gap, pay
 TRAINING = """coalesce(split, 'train') = 'train' AND source IS DISTINCT FROM 'demonstration'
     AND (fate IS DISTINCT FROM 'surplus' OR resolved NOT NULL)"""
 """These are the policy's episodes in RL, less those that were started in vain."""
-_UNREWARDED = """SELECT run_id FROM runs
-    WHERE try(config ->> '$.algorithm.distillation.alone') = 'true'"""
+_UNREWARDED = """SELECT run_id FROM steps WHERE teacher_kl NOT NULL
+    EXCEPT SELECT run_id FROM episodes WHERE advantage <> 0 AND route IS DISTINCT FROM 'sft'"""
+"""A teacher alone has taught these runs. Settings cannot tell, as only an archive holds them."""
 
 
 @dataclass(frozen=True)
