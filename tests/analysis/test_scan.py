@@ -1,6 +1,7 @@
 import json
 import random
 import re
+import signal
 import threading
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +14,7 @@ from support.calibration import false_trends, pay_coverage
 from support.projects import run_here
 from support.records import archive_of, make_episode, make_slot
 
+from rollbook.analysis.scans import patterns
 from rollbook.analysis.scans.judging import by_pattern
 from rollbook.analysis.scans.patterns import found_in, quickly_found
 from rollbook.analysis.scans.shipped import shipped_scans
@@ -118,6 +120,7 @@ def test_a_function_of_ones_own_and_bad_input(tmp_path, monkeypatch, scan, capsy
         ("--function own_scans:score", "returned float"),
         ("--function cheats", "one of touches_tests"),
         ("--match (", "no regular expression"),
+        (f"--match {'(' * 2000}", "no regular expression"),
         ("--match (?a)(?u)x", "no regular expression"),
         ("--match a --function gives_up", "choose one"),
         ("--in tool", "give --match"),
@@ -148,6 +151,14 @@ def test_pythons_engine_runs_in_the_thread_that_ctrl_c_reaches(tmp_path, source)
     pattern = SimpleNamespace(pattern=source, search=lambda _: threading.current_thread() is ours)
     with open_record(tmp_path) as record:
         assert list(by_pattern(record, pattern, "assistant").values()) == [True]
+
+
+def test_a_pattern_that_backtracks_without_end_is_stopped(tmp_path, monkeypatch, capsys):
+    monkeypatch.setattr(patterns, "MAX_SECONDS", 0.05)
+    write_run(tmp_path, [[[("a" * 80, 1.0)]]])
+    assert main(["scan", str(tmp_path), "--match", r"(\w+ ?)+(?=!)"]) == 2
+    assert "stopped after 0.05 s" in capsys.readouterr().err
+    assert signal.getitimer(signal.ITIMER_VIRTUAL) == (0, 0)
 
 
 def calling(*calls, **columns):

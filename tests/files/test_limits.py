@@ -12,6 +12,7 @@ import pytest
 from support import files
 from support.projects import CHECKOUT
 
+from rollbook.analysis.scans import patterns
 from rollbook.archive.importing import members
 from rollbook.config import bounds, compose, yaml_tables
 from rollbook.config.overrides import parse
@@ -44,6 +45,7 @@ STATED = {
     "a local repository": trees.MAX_TREE_BYTES,
     "in an import, one": members.MAX_BYTES,
     "in an import, archives": members.MAX_LAYERS,
+    "CPU time of a scan's pattern": patterns.MAX_SECONDS,
     "a line of a test log": logs.MAX_LINE,
 }
 

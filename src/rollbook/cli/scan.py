@@ -51,7 +51,7 @@ def _judge(record: duckdb.DuckDBPyConnection, args: argparse.Namespace) -> dict[
     if args.match is not None:
         try:
             pattern = re.compile(args.match, re.MULTILINE)
-        except (re.error, OverflowError, ValueError) as error:
+        except (re.error, OverflowError, RecursionError, ValueError) as error:
             raise InputError(f"--match {args.match!r}: no regular expression: {error}") from error
         return {args.match: judging.by_pattern(record, pattern, args.scope or "assistant")}
     if (name := args.function) is None:

@@ -5,11 +5,17 @@ with no plain letter, so Arrow's RE2 stands in wherever the two agree.
 """
 
 import re
+import signal
 from collections.abc import Sequence
 from contextlib import suppress
 
 import pyarrow as pa
 import pyarrow.compute as pc
+
+from rollbook.errors import InputError
+
+MAX_SECONDS = 30.0
+"""The CPU time that Python's engine may spend on one batch of texts."""
 
 _READ_OTHERWISE = re.compile(r"\{,|\[:|\{0\d|,0\d")
 _ASCII_ONLY = re.compile(r"\\[bdsw]", re.IGNORECASE)
@@ -37,11 +43,25 @@ def quickly_found(pattern: re.Pattern[str], many: Sequence[str]) -> list[bool | 
 def found_in(
     pattern: re.Pattern[str], many: Sequence[str], known: Sequence[bool | None]
 ) -> list[bool]:
-    """Search the texts that `quickly_found` left open.
+    """Search the texts that `quickly_found` left open. Call it in the main thread.
 
-    This can backtrack without end, and Ctrl-C stops that only in the main thread.
+    This can backtrack without end, and only there can a signal stop it.
     """
-    return [
-        bool(pattern.search(text)) if hit is None else hit
-        for hit, text in zip(known, many, strict=True)
-    ]
+
+    def give_up(*_: object) -> None:
+        raise InputError(
+            f"--match {pattern.pattern!r}: stopped after {MAX_SECONDS:g} s on one batch of "
+            "episodes, since it backtracks; avoid a repeat within a repeat, as in (\\w+ ?)+, and "
+            "a leading .*"
+        )
+
+    usual = signal.signal(signal.SIGVTALRM, give_up)
+    try:
+        signal.setitimer(signal.ITIMER_VIRTUAL, MAX_SECONDS)
+        return [
+            bool(pattern.search(text)) if hit is None else hit
+            for hit, text in zip(known, many, strict=True)
+        ]
+    finally:
+        signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+        signal.signal(signal.SIGVTALRM, usual)
