@@ -7,6 +7,9 @@ from collections import Counter
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from support.records import make_task
 
 from rollbook.errors import InputError
 from rollbook.record.task import CustomSpec, MathSpec, Task
@@ -143,3 +146,14 @@ def test_a_held_out_task_is_known_by_question_id_or_content(text, task_id, task,
     messages = [ASK, SAY, {"role": "user", "content": text}, SAY]
     example = Example("here", messages, [], task_id, (task,) if task else ())
     assert HeldOut(POOL).is_in(example) is is_held_out
+
+
+PHRASES = st.lists(st.sampled_from(["a", "ab", "b"]), min_size=1, max_size=4).map(" ".join)
+
+
+@given(st.lists(PHRASES, max_size=8), st.lists(PHRASES, min_size=10, max_size=20))
+def test_questions_that_start_alike_are_each_found(questions, texts):
+    held_out = HeldOut([make_task("t", statement=q, split="heldout") for q in questions])
+    for text in texts:
+        example = Example("here", [{"role": "user", "content": text}], [], None)
+        assert held_out.is_in(example) is any(f" {q} " in f" {text} " for q in questions)
