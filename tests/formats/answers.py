@@ -26,6 +26,12 @@ COMMANDS = {
     "import": "import dump --out {out}",
 }
 
+ENDPOINT = (
+    *("eval.only=true", "eval.samples=1", "tracking.enabled=false"),
+    *("tasks.path=games.jsonl", "tasks.environment=riddles:Boxes", "tasks.heldout=all"),
+)
+"""The evaluation that an endpoint answered, under `experiment=blank`."""
+
 # Prose, and what follows the clock, the code or the machine. These keys must only stay there.
 _FREE = {
     *("reason", "message", "limitations", "analysis_limitations", "state", "bytes"),

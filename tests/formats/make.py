@@ -1,28 +1,29 @@
-"""Makes the sample of a new format version: `cd tests && python -m formats.make v2`.
+"""Makes a sample of what this release stores: `cd tests && python -m formats.make NAME`.
 
 `NAME.tar.xz` holds a finished project and one that was stopped in training. `NAME.json` holds what
-the commands said of the first. Run it with the release that brings the version, and only once.
+the commands said of the first. Run it with the release that brings a format, and only once.
 """
 
 import json
-import re
 import shutil
-import socket
 import sys
-import tarfile
 import tempfile
 from contextlib import chdir
 from pathlib import Path
+from unittest.mock import patch
 
-import pyarrow.parquet as pq
-import zstandard
-from formats.answers import COMMANDS, answer, ask
-from safetensors import safe_open
+from formats.answers import COMMANDS, ENDPOINT, answer, ask
+from formats.packing import HERE, pack, unpack
+from support.endpoint import behind, calls, says, serve
+from support.harbor import TOML, write_task
 from support.maths import write_rows
 from support.models import save_tiny_model, tiny_tokenizer
-from support.projects import CHECKOUT, run_here
+from support.projects import run_here
 from support.stops import stopped_at
 
+from rollbook.model import precision
+from rollbook.pipeline.project.versioning import write_snapshot
+from rollbook.record.writer import RecordWriter
 from rollbook.training import loop
 
 # Adam's epsilon is large, so that another CPU's last bits stay small in the weights.
@@ -30,23 +31,60 @@ FILES = {
     "conf/experiment/toy.yaml": """\
 # @package _global_
 arms: [main, fast]
-model: {name: model, revision: null, precision: fp32}
-tasks: {path: pool.jsonl, heldout_size: 3}
+model: {name: model, revision: null, precision: auto}
+tasks:
+  path: null
+  heldout_size: 4
+  mix:
+    sums: {path: pool.jsonl, weight: 1}
+    games: {path: games.jsonl, weight: 1, environment: "riddles:Guess", harness: {max_turns: 2}}
 harness: {max_turn_tokens: 6}
-rft: {demonstrations: 24, epochs: 10, batch_size: 4, lr: 0.02, tasks_per_round: 2}
+grading: {weights: {miss: -0.25}}
+rft: {data: chats.jsonl, epochs: 8, batch_size: 4, lr: 0.02, rounds: 0}
+algorithm: {advantage: gdpo, curriculum: {enabled: true}, distillation: {teacher: model, coef: 0.1}}
 train:
   {steps: 2, groups_per_step: 2, group_size: 4, lr: 0.002, eps: 1.0e-4, hash_every_step: true,
-   sampling: {top_k: 8, temperature: 1.3}, checkpoint: {interval: 1}}
+   checkpoint: {interval: 1}}
 eval: {samples: 2, base: false}
 selection: {target_groups: 4, holdout_groups: 2, archive_shards_per_run: 1}
 tracking: {enabled: false}
 """,
-    "conf/arm/fast.yaml": "# @package _global_\ntrain: {lr: 0.05}\n",
+    "conf/arm/fast.yaml": "# @package _global_\ntrain: {lr: 0.01}\n",
+    "retort.txt": "No.",
+    "riddles.py": '''\
+from pathlib import Path
+
+from rollbook import Step
+
+
+class Guess:
+    def __init__(self, task, seed):
+        self.secret = str(task.metadata["secret"])
+
+    def reset(self):
+        return "Guess."
+
+    def step(self, reply):
+        if reply.endswith(self.secret):
+            return Step(reward={"win": 1}, done=True)
+        return Step(Path("retort.txt").read_text(), reward={"miss": 1})
+
+
+class Boxes(Guess):
+    tools = ["peek"]
+
+    def peek(self):
+        """Look into the box."""
+        return self.secret
+''',
 }
-REPAIR = [
-    "tasks={path:null,heldout_size:1,validation:none,repair:{train:1,unseen:0}}",
-    "sandbox=unconfined",
-]
+HARBOR = {
+    "task.toml": f'{TOML}skills_dir = "/skills"\n[[steps]]\nname = "a"\nmin_reward = 0.5\n',
+    "instruction.md": None,
+    "steps/a/instruction.md": "Write n.",
+    "environment/docker-compose.yaml": "services: {cache: {image: 'localhost/cache:1'}}\n",
+}
+HARBOR_POOL = ("tasks={path:harbor,heldout:training,validation:none}", "model.name=model")
 
 
 def write_inputs():
@@ -54,16 +92,28 @@ def write_inputs():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(text)
     tokenizer = tiny_tokenizer(merges=[("#", "#"), ("##", "##")])
-    sizes = {"hidden_size": 8, "intermediate_size": 16, "num_hidden_layers": 1}
-    heads = {"num_attention_heads": 2, "num_key_value_heads": 1}
-    save_tiny_model("model", vocab_size=len(tokenizer), tie_word_embeddings=True, **sizes, **heads)
+    sizes = {"hidden_size": 8, "num_hidden_layers": 1, "tie_word_embeddings": True}
+    heads = {"num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 4}
+    experts = {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 4}
+    save_tiny_model("model", "qwen3_moe", vocab_size=len(tokenizer), **sizes, **heads, **experts)
     tokenizer.save_pretrained("model")
     # The model is too small to learn these, so rewards vary within a group.
-    pool = [
-        {"question": f"{n} mod 3?", "answer": n % 3, "solution": f"#### {n % 3}"}
-        for n in range(100, 128)
-    ]
+    pool = [{"question": f"{n} mod 3?", "answer": n % 3} for n in range(100, 106)]
     write_rows(Path("pool.jsonl"), pool)
+    write_rows(Path("games.jsonl"), [{"instance_id": n, "secret": n % 3} for n in range(6)])
+    said = [[("user", f"{n} mod 3?"), ("assistant", f"#### {n % 3}")] for n in range(200, 212)]
+    said += [
+        [
+            ("user", "Guess."),
+            ("assistant", f"#### {a}"),
+            ("user", "No."),
+            ("assistant", f"#### {b}"),
+        ]
+        for a in range(3)
+        for b in range(3)
+    ]
+    chats = [{"messages": [{"role": r, "content": text} for r, text in chat]} for chat in said]
+    write_rows(Path("chats.jsonl"), chats)
 
 
 def write_import():
@@ -75,55 +125,60 @@ def write_import():
     ask("import", "dump", "--out", "imported")
 
 
-def text_of(path):
-    if path.suffix == ".parquet":
-        table = pq.read_table(path)
-        return repr([table.schema.metadata, table.to_pylist()])
-    if path.suffix == ".safetensors":
-        with safe_open(path, "numpy") as file:
-            return repr([file.metadata(), file.keys()])
-    with zstandard.open(path) if path.suffix == ".zst" else path.open("rb") as file:
-        return file.read().decode()
+def write_upgraded(target):
+    """A run that an older release began has a manifest that says which steps had which code."""
+    with tempfile.TemporaryDirectory() as work, chdir(unpack("v1", Path(work)) / "unfinished"):
+        (job,) = run_here("on_code_change=keep", "arms=[main]", until="train").of("train")
+        shutil.copytree(job.folder, target)
 
 
-def refuse_traces(root):
-    traces = (root, CHECKOUT, sys.prefix, Path.home(), socket.gethostname())
-    pattern = "|".join(rf"(?<!\w){re.escape(str(trace))}(?!\w)" for trace in traces)
-    for path in filter(Path.is_file, root.rglob("*")):
-        if found := re.search(pattern, text_of(path)):
-            sys.exit(f"{path.relative_to(root)} names this machine: {found[0]}")
+def write_evaluated(project):
+    """Store an endpoint's evaluation, and the replies that one keeps until it is on record."""
+
+    def play(request):
+        last = request["messages"][-1]
+        return says(last["content"]) if last["role"] == "tool" else calls(("peek", {}))
+
+    with serve(play) as server, tempfile.TemporaryDirectory() as work, chdir(work):
+        for name in ("games.jsonl", "riddles.py", "retort.txt"):
+            shutil.copy(project / name, name)
+        settings = (*ENDPOINT, *behind(server))
+        with stopped_at(RecordWriter, "write_part", 1):
+            run_here(*settings, until="dump", experiment="blank")
+        shutil.copytree(*Path(".rollbook/state").glob("*/replies"), project / "replies")
+        (job,) = run_here(*settings, until="archive", experiment="blank").of("archive")
+        shutil.copytree(job.folder, project / "evaluated")
 
 
-def anonymous(member):
-    return member.replace(uid=0, gid=0, uname="", gname="", mtime=0, deep=False)
-
-
-def make(root, target):
+def make(root, name):
     finished, unfinished = root / "finished", root / "unfinished"
     finished.mkdir()
     with chdir(finished):
         write_inputs()
         run_here(until="rft")
         shutil.copytree(finished, unfinished)
-        run_here()
-        idle = ask("sql", "results", "FROM steps WHERE groups_rl = 0")
-        assert not idle, "a step trained nothing, so its checkpoint would show little"
-        run_here(*REPAIR, until="tasks")
+        plan = run_here()
+        write_task(Path("harbor/task"), HARBOR)
+        with patch("rollbook.stages.tasks.prepare_sandboxes"):  # Its images are made up.
+            run_here(*HARBOR_POOL, until="tasks", experiment="blank")
         write_import()
+        write_upgraded(finished / "upgraded")
+        write_evaluated(finished)
         shutil.rmtree(".rollbook")
-        answers = {name: answer(name, finished) for name in COMMANDS}
+        write_snapshot(job.folder for job in plan.jobs.values())
+        answers = {command: answer(command, finished) for command in COMMANDS}
     with chdir(unfinished), stopped_at(loop, "learn", 2):
         run_here("arms=[main]", until="train")
-    for left in (root / "out", *root.glob("*/.rollbook/locks")):
+    for left in (root / "out", unfinished / ".rollbook/locks", *root.glob("*/__pycache__")):
         shutil.rmtree(left)
-    refuse_traces(root)
-    with tarfile.open(f"{target}.tar.xz", "x:xz") as tar:
-        for project in (finished, unfinished):
-            tar.add(project, project.name, filter=anonymous)
-    Path(f"{target}.json").write_text(json.dumps(answers, indent=1) + "\n")
+    pack(root, name)
+    (HERE / f"{name}.json").write_text(json.dumps(answers, indent=1) + "\n")
 
 
 if __name__ == "__main__":
-    (name,) = sys.argv[1:]
-    with tempfile.TemporaryDirectory() as work:
-        make(Path(work), Path(__file__).resolve().with_name(name))
+    # `auto` is stored as a choice. It must come to fp32, whose rounding the tests can bound.
+    with (
+        tempfile.TemporaryDirectory() as work,
+        patch.object(precision, "has_bf16", lambda _: False),
+    ):
+        make(Path(work), *sys.argv[1:])

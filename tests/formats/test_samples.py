@@ -5,16 +5,16 @@ Expected values are those releases' own answers, or are read from their files wi
 
 import json
 import shutil
-import tarfile
 from pathlib import Path
 
-import numpy as np
 import pyarrow.parquet as pq
 import pytest
-from formats.answers import COMMANDS, answer, ask, steady
-from safetensors.numpy import load_file
+from formats.answers import COMMANDS, ENDPOINT, answer, ask, steady
+from formats.learners import assert_same_training
+from formats.packing import HERE, unpack
+from support.endpoint import behind, fails, in_turn, serve
 from support.pages import Page, exported, viewer
-from support.projects import run_here
+from support.projects import manifests, run_here
 from support.stops import calls
 
 import rollbook
@@ -22,6 +22,7 @@ from rollbook.analysis import metrics
 from rollbook.archive.selection import census
 from rollbook.cli.main import main
 from rollbook.pipeline.plan import make_plan
+from rollbook.pipeline.project.versioning import open_project
 from rollbook.pipeline.state import CHEAP, assess
 from rollbook.record import layout
 from rollbook.record.pool import stream_pool, task_row
@@ -29,24 +30,19 @@ from rollbook.record.tables import TABLES
 from rollbook.store import manifest
 from rollbook.training.state import TrainState
 
-SAMPLES = sorted(Path(__file__).parent.glob("*.tar.xz"))
+SAMPLES = sorted(path.stem for path in HERE.glob("*.json"))
 KEPT = ("experiment=toy", "on_code_change=keep")
+KINDS = {"v1": {"math", "repo"}, "v1b": {"math", "custom", "harbor"}}
 
 
-def unpack(sample, folder):
-    with tarfile.open(sample) as tar:
-        tar.extractall(folder, filter="data")
-    return folder / "finished"
-
-
-@pytest.fixture(params=SAMPLES, ids=lambda path: path.name.partition(".")[0])
+@pytest.fixture(params=SAMPLES)
 def sample(request):
     return request.param
 
 
 @pytest.fixture
 def project(sample, tmp_path, monkeypatch):
-    monkeypatch.chdir(unpack(sample, tmp_path))
+    monkeypatch.chdir(unpack(sample, tmp_path) / "finished")
     return Path.cwd()
 
 
@@ -79,17 +75,9 @@ def assert_holds(now, then, place="the answer"):
         assert now == (pytest.approx(then) if isinstance(then, float) else then), place
 
 
-def assert_same_training(found, expected, start):
-    """Another CPU gives other bits, so the error is measured against how far training went."""
-    weights = [load_file(folder / "model.safetensors") for folder in (found, expected, start)]
-    assert weights[0].keys() == weights[1].keys()
-    found, expected, start = (np.concatenate([w[n].ravel() for n in sorted(w)]) for w in weights)
-    assert np.linalg.norm(found - expected) < 1e-3 * np.linalg.norm(expected - start)
-
-
 def test_every_format_version_up_to_todays_has_a_sample(tmp_path):
     for sample in SAMPLES:
-        unpack(sample, tmp_path / sample.name)
+        unpack(sample, tmp_path / sample)
     for name, key, today in (
         ("record.json", "format_version", layout.FORMAT_VERSION),
         ("manifest.json", "format_version", manifest.FORMAT_VERSION),
@@ -101,7 +89,7 @@ def test_every_format_version_up_to_todays_has_a_sample(tmp_path):
 
 @pytest.mark.parametrize("name", COMMANDS)
 def test_a_command_says_what_it_said(sample, project, name):
-    said = load(sample.with_name(sample.name.replace(".tar.xz", ".json")))
+    said = load(HERE / f"{sample}.json")
     assert_holds(answer(name, project), said[name], name)
 
 
@@ -111,7 +99,10 @@ def test_every_stored_cell_is_read(project):
         with rollbook.Record(folder) as record:
             for table in TABLES:
                 if then := stored(folder, table):
-                    columns = ", ".join(f'"{column}"' for column in then[0])
+                    # A run that two releases made has parts with fewer columns.
+                    nulls = dict.fromkeys(column for row in then for column in row)
+                    then = [nulls | row for row in then]
+                    columns = ", ".join(f'"{column}"' for column in nulls)
                     now = record.arrow(f"SELECT {columns} FROM {table}").to_pylist()
                     assert sorted(map(repr, now)) == sorted(map(repr, then)), (folder, table)
                     seen.add((rollbook.read_manifest(folder).stage, table))
@@ -120,7 +111,7 @@ def test_every_stored_cell_is_read(project):
     assert {table for _, table in seen} >= {"episodes", "segments", "grades", "steps", "runs"}
 
 
-def test_manifests_and_pools_lose_nothing(project):
+def test_manifests_and_pools_lose_nothing(sample, project):
     for path in project.rglob("manifest.json"):
         then = load(path)
         del then["manifest_sha256"]
@@ -132,7 +123,7 @@ def test_manifests_and_pools_lose_nothing(project):
     pools = list(project.glob("results/tasks/*"))
     now = [parsed(task_row(task)) for pool in pools for task in stream_pool(pool)]
     assert_holds(now, [parsed(row) for pool in pools for row in stored(pool, "tasks")])
-    assert {row["kind"] for row in now} == {"math", "repo"}
+    assert {row["kind"] for row in now} == KINDS[sample]
 
 
 def test_the_plan_has_the_same_keys_and_nothing_costly_to_do(project):
@@ -156,7 +147,7 @@ def test_the_report_has_the_stored_metrics(project):
     assert main(["report", "results/archive", "--out", "report", "--title", "toy"]) == 0
     then = load(one("results/analysis/*/metrics.json"))
     assert then["contrasts"]
-    for row in then["contrasts"]:  # That release judged two arms on one seed.
+    for row in then["contrasts"]:  # Release 0.1.0 judged two arms on one seed.
         row.update(p_value=None, p_adjusted=None, verdict="one seed")
     assert_holds(steady(load(Path("report/metrics.json"))), steady(then))
 
@@ -184,8 +175,12 @@ def test_an_export_has_the_stored_messages(project):
     ask("export", "results", "--format", "sft", "--include-eval", "--out", "solved")
     lines = map(json.loads, Path("solved/sft.jsonl").read_text().splitlines())
     episodes = stored(Path("results/archive"), "episodes")
+
+    def chat(row):
+        return [{key: m[key] for key in ("role", "content")} for m in json.loads(row["messages"])]
+
     assert {line["episode_id"]: line["messages"] for line in lines} == {
-        row["episode_id"]: json.loads(row["messages"]) for row in episodes if row["resolved"]
+        row["episode_id"]: chat(row) for row in episodes if row["resolved"]
     }
 
 
@@ -215,3 +210,32 @@ def test_a_stopped_run_goes_on_from_its_checkpoint_and_its_journal(project, monk
     final, start = "checkpoints/step-2", one("results/rft/*/checkpoints/rft")
     assert_same_training(job.folder / final, unbroken / final, start)
     assert ask("verify", "results")["faults"] == []
+
+
+@pytest.mark.parametrize("sample", ["v1b"])
+def test_an_endpoint_is_not_asked_again_for_stored_replies(project):
+    with serve(in_turn(fails(401))) as server:
+        settings = (*ENDPOINT, *behind(server))
+        (job,) = make_plan(["experiment=blank", *settings]).of("dump")
+        with pytest.raises(rollbook.InputError, match="answered 401"):
+            run_here(*settings, until="dump", experiment="blank")
+        shutil.copytree("replies", job.state_folder / "replies")
+        run_here(*settings, until="dump", experiment="blank")
+    now, then = (
+        {row["task_id"]: row["messages"] for row in stored(folder, "episodes")}
+        for folder in (job.folder, Path("evaluated"))
+    )
+    assert len(then) == 6
+    assert now == then
+
+
+@pytest.mark.parametrize("sample", ["v1b"])
+def test_results_come_back_from_dvcs_snapshot(project):
+    before = manifests(project)
+    shutil.rmtree("results")
+    open_project()
+    after = manifests(project)
+    assert after.items() <= before.items()
+    assert {f"results/{name}" for name in after} == {
+        str(job.folder) for job in make_plan(KEPT).jobs.values()
+    }
