@@ -16,6 +16,7 @@ from rollbook.model import recurrent
 from rollbook.model.layers.norm import rms
 from rollbook.model.layers.protocol import Context, Parts, State
 from rollbook.model.layers.runs import Runs, scan
+from rollbook.model.native.delta import delta_kernel
 
 _L2_EPS = 1e-6
 # Decays below e to this power count as 0. Denormal numbers make a CPU's products crawl.
@@ -68,6 +69,10 @@ class DeltaRule:
         self._before, self._after = parts.fuse(_before_kernel), parts.fuse(_finish)
         self._kernel = recurrent.delta_kernel(self._taps.device, parts.dtype)
         self.long_chunks = self._kernel is not None
+        self._native = None
+        if parts.fuse.compiles and self._taps.is_cpu:
+            _, key_size, heads, value_size = self._sizes
+            self._kernel = self._native = delta_kernel(heads, key_size, value_size, parts.dtype)
 
     def new_state(self, rows: int) -> State:
         sizes, (channels, _, width) = self._sizes, self._taps.shape
@@ -77,7 +82,15 @@ class DeltaRule:
         )
 
     def step(self, inputs: Tensor, state: State) -> Tensor:
-        return self._step(inputs, *state, **self._arguments())
+        if self._native is None:
+            return self._step(inputs, *state, **self._arguments())
+        (history, matrix), fixed = state, self._arguments()
+        finishing = {name: fixed.pop(name) for name in ("norm", "eps")}
+        lengths = inputs.new_ones(len(inputs), dtype=torch.int64)
+        *terms, gate, latest = self._before(inputs[:, None], lengths, history, **fixed)
+        history.copy_(latest)
+        read, _ = self._native.forward([*(each.contiguous() for each in terms), matrix], matrix)
+        return self._after(read, gate, **finishing)[:, 0]
 
     def scan(self, inputs: Tensor, runs: Runs, given: State) -> tuple[Tensor, State]:
         advance = self._advance if self._kernel is None else partial(self._by_kernel, self._kernel)
@@ -86,7 +99,7 @@ class DeltaRule:
     def _by_kernel(
         self, kernel: Callable[..., Any], *rows: Tensor, norm: Tensor, eps: float, **fixed: Any
     ) -> tuple[Tensor, Tensor, Tensor]:
-        """Do as `_advance` does, with flash-linear-attention for the delta rule."""
+        """Do as `_advance` does, with a kernel for the delta rule: fla's, or on a CPU ours."""
         *qkv, beta, log_decay, gate, history = self._before(*rows[:-1], **fixed)
         read, matrix = kernel(
             *qkv, g=log_decay, beta=beta, initial_state=rows[-1], output_final_state=True

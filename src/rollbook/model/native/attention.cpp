@@ -29,12 +29,6 @@ constexpr int VECTORS = SIZE / LANES, SLOT = 2 * HEADS * SIZE, BLOCK = 64;
 // So many vectors of each query's output are summed at once, which fills the registers.
 constexpr int TILE = GROUP <= (LANES == 16 ? 6 : 2) && VECTORS % 4 == 0 ? 4 : 2;
 
-static inline Ints lanes() {
-    Ints found;
-    UNROLLED for (int lane = 0; lane < LANES; lane++) found[lane] = lane;
-    return found;
-}
-
 // Lane i of the result is the sum over parts[i].
 template <int COUNT>
 static inline Floats sums(const Floats* parts) {
@@ -43,17 +37,6 @@ static inline Floats sums(const Floats* parts) {
 }
 template <>
 inline Floats sums<1>(const Floats* parts) { return *parts; }
-
-// For x <= 0, to about one rounding. The floor keeps products with it from being subnormal.
-static inline Floats exponential(Floats x) {
-    x = x < -60.f ? -60.f : x;
-    Ints twos = __builtin_convertvector(x * 1.44269504f - 0.5f, Ints);
-    Floats whole = __builtin_convertvector(twos, Floats);
-    Floats r = x - whole * 0.693359375f + whole * 2.12194440e-4f;  // ln 2, in two parts.
-    Floats series = 1.f / 24 + r * (1.f / 120 + r * (1.f / 720 + r * (1.f / 5040)));
-    series = 1.f + r * (1.f + r * (0.5f + r * (1.f / 6 + r * series)));
-    return series * (Floats)((twos + 127) << 23);
-}
 
 static inline void prefetch(const Number* head) {
     UNROLLED for (int at = 0; at < SIZE; at += 64 / sizeof(Number)) __builtin_prefetch(head + at);

@@ -6,22 +6,6 @@
 
 #include "vectors.h"
 
-#if BF16 && LANES == 16 && defined(__AVX512BF16__)
-#include <immintrin.h>
-static inline Floats add_products(Floats sum, Bits a, Bits b) {
-    return (Floats)_mm512_dpbf16_ps((__m512)sum, (__m512bh)a, (__m512bh)b);
-}
-#elif BF16
-static inline Floats add_products(Floats sum, Bits a, Bits b) {
-    sum += (Floats)(a & 0xffff0000) * (Floats)(b & 0xffff0000);
-    return sum + (Floats)(a << 16) * (Floats)(b << 16);
-}
-#else
-static inline Floats add_products(Floats sum, Bits a, Bits b) { return sum + (Floats)a * (Floats)b; }
-#endif
-
-typedef uint16_t Halves __attribute__((vector_size(2 * LANES)));
-
 // The rows of a tile, whose sums stay in registers, and of a thread's piece of work.
 constexpr int TILE = LANES == 16 ? 8 : 6, PIECE = 96;
 
@@ -51,8 +35,7 @@ static inline void multiply_tile(const Tile& t, int rows) {
     UNROLLED for (int row = 0; row < ROWS; row++)
         UNROLLED for (int half = 0; half < 2; half++) {
             const Floats wide = sums[row][half];
-            const Halves narrow = __builtin_convertvector(rounded(wide), Halves);
-            if (t.narrow) memcpy(t.output + row * t.stride + half * sizeof narrow, &narrow, sizeof narrow);
+            if (t.narrow) narrow(wide, t.output + row * t.stride + half * sizeof(Halves));
             else memcpy(t.output + row * t.stride + half * sizeof wide, &wide, sizeof wide);
         }
 }

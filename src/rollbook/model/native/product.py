@@ -6,14 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from rollbook.model.native.build import build
+from rollbook.model.native.build import build, has_products
 
 
 def product_kernel(dtype: torch.dtype) -> ctypes.CDLL | None:
-    """Return the kernel where it has the instructions that oneDNN would use, and None elsewhere."""
-    has = torch.cpu.get_capabilities().get
-    fits = has("avx2") if dtype == torch.float32 else has("avx512_bf16") and not has("amx_bf16")
-    return build("product", BF16=dtype == torch.bfloat16) if fits else None
+    return build("product", BF16=dtype == torch.bfloat16) if has_products(dtype) else None
 
 
 class Panels:

@@ -18,6 +18,7 @@ from rollbook.model.layers.network import Network
 from rollbook.model.layers.protocol import Recurrence, State
 from rollbook.model.layers.runs import plan_runs
 from rollbook.model.packed.attention import KeyStack, plan_blocks
+from rollbook.model.packed.native import native_method
 from rollbook.model.packed.protocol import Method, Stack
 from rollbook.model.packed.trie import Pack
 from rollbook.model.packed.weights import MasterWeights
@@ -47,6 +48,8 @@ class Decoder:
         self.head = weights.linear("lm_head")
         self._products = weights.products
         self._embedding = model.model.embed_tokens
+        if attention is BLOCKS and fuse.compiles and self.head.weight.is_cpu:
+            attention = native_method(self.network.attention) or BLOCKS
         self._plan, self._new_stack = attention
 
     def refresh(self) -> None:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from rollbook.model.fusion import Fuse, remade
 from rollbook.model.layers.experts import expert_rows, grouped_product, has_grouped_kernel
+from rollbook.model.native.linear import linear_kernel
 
 # Adding bf16 to fp32 on a CPU makes an fp32 copy first. In pieces of this size it stays in cache.
 _CPU_ADD_ELEMENTS = 1 << 18
@@ -58,6 +59,8 @@ class Projection:
         weights = [merged_weight(linear).to(dtype) for linear in linears]
         self.weight = torch.cat(weights) if len(weights) > 1 else weights[0]
         self._fuse, self._bias = fuse, None
+        fits = fuse.compiles and self.weight.is_cpu and not any(n % 2 for n in self.weight.shape)
+        self._kernel = linear_kernel(dtype) if fits else None
         if getattr(linears[0], "bias", None) is not None:
             biases = [linear.bias.detach() for linear in linears]
             self._bias = torch.cat(biases).to(bias_dtype or dtype)
@@ -82,6 +85,9 @@ class Projection:
         return _applied(self, inputs)
 
     def forward(self, inputs: Tensor, out: Tensor | None = None) -> Tensor:
+        if self._kernel and self._bias is None:
+            out = inputs.new_empty(len(inputs), len(self.weight)) if out is None else out
+            return self._kernel.product(inputs.contiguous(), self.weight, out, transposed=True)
         if self._bias is None:
             return torch.mm(inputs, self.weight.T, out=out)
         if self._bias.dtype != self.weight.dtype:
@@ -89,7 +95,7 @@ class Projection:
         return torch.addmm(self._bias, inputs, self.weight.T, out=out)
 
     def backward(self, inputs: Tensor, grad: Tensor) -> Tensor:
-        rounded = grad.to(self.weight.dtype)
+        rounded = grad.to(self.weight.dtype).contiguous()
         totals = []
         for rows, linear in self._trained:
             if self._bias is not None and linear.bias.requires_grad:
@@ -100,10 +106,16 @@ class Projection:
                 _accumulate_adapter(linear, inputs, rounded[:, rows])
         if totals:
             self._accumulate(totals, inputs, rounded)
+        if self._kernel:
+            out = rounded.new_empty(inputs.shape)
+            return self._kernel.product(rounded, self.weight, out, transposed=False)
         return rounded @ self.weight
 
     def _accumulate(self, totals: list[tuple[slice, Tensor]], inputs: Tensor, grad: Tensor) -> None:
-        if grad.dtype == torch.float32:
+        if self._kernel:
+            for rows, total in totals:
+                self._kernel.add_outer_products(grad[:, rows], inputs.contiguous(), total)
+        elif grad.dtype == torch.float32:
             for rows, total in totals:
                 total.addmm_(grad[:, rows].T, inputs)
         elif grad.is_cpu and len(totals) == 1:

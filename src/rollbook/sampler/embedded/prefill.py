@@ -1,8 +1,9 @@
 """Computes the tokens of contexts that the cache lacks."""
 
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,7 +12,9 @@ from torch import Tensor
 from rollbook.model.inference import InferenceModel
 from rollbook.model.layers.protocol import Recurrence, State
 from rollbook.model.layers.runs import plan_runs
+from rollbook.model.native.tree import Keys, TreeKernel, tree_kernel
 from rollbook.model.packed import flex
+from rollbook.model.packed.trie import Indices
 from rollbook.model.transfer import sent
 from rollbook.sampler.embedded.prefixes import Snapshot, Span
 from rollbook.sampler.embedded.slots import SCRATCH, SlotPool
@@ -142,12 +145,8 @@ class FusedPrefill(_Pass):
 
     def __init__(self, model: InferenceModel, pool: SlotPool, spans: Sequence[Span]) -> None:
         super().__init__(model, pool, spans)
-        firsts, ends = [], []
-        for span, end in zip(spans, np.cumsum([s.stop - s.start for s in spans]), strict=True):
-            firsts.append(end - span.stop + np.arange(span.stop).clip(min=span.start))
-            ends.append(np.full(span.stop, end))
-        self._mask = flex.plan_mask(np.concatenate(firsts), np.concatenate(ends), model.device)
-        slots = np.concatenate([span.slots[: span.stop] for span in spans])
+        slots, firsts, ends = _end_to_end(spans)
+        self._mask = flex.plan_mask(firsts, ends, model.device)
         slots = np.pad(slots, (0, len(self._mask.ends) - len(slots)), constant_values=SCRATCH)
         self._places = pool.locate(slots).mT.contiguous()
 
@@ -155,3 +154,37 @@ class FusedPrefill(_Pass):
         keys, values = (flex.by_head(self._pool.read(layer, each)) for each in self._places)
         mixed = flex.attend(flex.pad_queries(queries), keys, values, self._mask)
         return flex.unpad_queries(mixed, queries.shape)
+
+
+class NativePrefill(_Pass):
+    """Attends in one C++ kernel, which reads the keys where they lie in the pool."""
+
+    def __init__(
+        self, kernel: TreeKernel, model: InferenceModel, pool: SlotPool, spans: Sequence[Span]
+    ) -> None:
+        super().__init__(model, pool, spans)
+        self._kernel = kernel
+        self._keys = Keys(*torch.from_numpy(np.array(_end_to_end(spans), np.int32)))
+
+    def _mix(self, layer: int, queries: Tensor) -> Tensor:
+        return self._kernel(queries, self._pool.layers[layer], self._keys)[0]
+
+
+def prefill_for(
+    model: InferenceModel, *, fused: bool
+) -> Callable[[InferenceModel, SlotPool, Sequence[Span]], _Pass]:
+    if fused:
+        return FusedPrefill
+    on_cpu = model.compiles and model.device.type == "cpu"
+    kernel = tree_kernel(model.network.attention) if on_cpu else None
+    return partial(NativePrefill, kernel) if kernel else Prefill
+
+
+def _end_to_end(spans: Sequence[Span]) -> tuple[Indices, Indices, Indices]:
+    """Return the slot of each key of each span, and the range of the pass's tokens that see it."""
+    slots, firsts, ends = [], [], []
+    for span, end in zip(spans, np.cumsum([s.stop - s.start for s in spans]), strict=True):
+        slots.append(span.slots[: span.stop])
+        firsts.append(end - span.stop + np.arange(span.stop).clip(min=span.start))
+        ends.append(np.full(span.stop, end))
+    return np.concatenate(slots), np.concatenate(firsts), np.concatenate(ends)

@@ -23,7 +23,7 @@ from rollbook.sampler.embedded.limits import (
     free_memory,
     limits_on_gpu,
 )
-from rollbook.sampler.embedded.prefill import FusedPrefill, Prefill, passes
+from rollbook.sampler.embedded.prefill import passes, prefill_for
 from rollbook.sampler.embedded.prefixes import Entry, PrefixCache, Span, as_text
 from rollbook.sampler.embedded.slots import SlotPool
 from rollbook.sampler.embedded.step import DecodeStep
@@ -59,6 +59,7 @@ class SharingEngine:
         self.computed_tokens = 0
         self._fused = flex.prepare("sampler", attention, model, dtype, device)
         self._model = InferenceModel(model, dtype, device)
+        self._prefill = prefill_for(self._model, fused=self._fused)
         self._routes = RouteShape.of(model.config) if routes else None
         on_gpu = device.type == "cuda"
         # A learner that waits for the device, as it does to compile, would spoil a capture.
@@ -136,9 +137,8 @@ class SharingEngine:
             spans += [span for span in own if span.start < span.stop]
             joining.append((DecodeRow(replies, slots, context[-1], len(slots)), snapshot))
         self._pool.grow()
-        kind = FusedPrefill if self._fused else Prefill
         for gathered in passes(spans, fused=self._fused):
-            self.computed_tokens += kind(self._model, self._pool, gathered).run()
+            self.computed_tokens += self._prefill(self._model, self._pool, gathered).run()
             yield
         for row, snapshot in joining:
             batch.seat(row, snapshot)
