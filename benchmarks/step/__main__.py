@@ -35,6 +35,8 @@ def _describe(name: str, found: dict[str, Any]) -> str:
             )
     if "computed_tokens" in found:
         lines.append("  sampling computed {computed_tokens} tokens, of {distinct_tokens} distinct")
+    if "released_groups" in found:
+        lines.append("  the release ran one group, and only its learning is scaled; see --rounds")
     if "ratio" in found:
         lines.append("  rollbook is {ratio:.1f}× as fast")
     if "trl_settings" in found:
@@ -48,7 +50,7 @@ def _options() -> argparse.Namespace:
     parser = argparse.ArgumentParser("python -m benchmarks.step", description=__doc__)
     add = parser.add_argument
     add("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
-    add("--rounds", type=int, help="steps of each trainer; else 3, and on a CPU fewer of the rival")
+    add("--rounds", type=int, help="whole steps of each trainer; else a CPU spares the rival some")
     add("--threads", type=int, default=torch.get_num_threads())
     add("--search", action="store_true", help="search for TRL's fastest settings, and keep them")
     add("--master-memory", action="store_true", help="also TRL's memory with fp32 master weights")

@@ -43,11 +43,25 @@ def rival_of(workload: Workload) -> str:
     return "trl" if workload.turns == 1 else "released"
 
 
-def _rounds(side: str, device: torch.device, dtype: torch.dtype) -> int:
-    """On a CPU a rival's step takes minutes, and its first is hardly slower than the rest."""
-    if side == "rollbook" or device.type != "cpu":
+def _rounds(side: str, workload: Workload, device: torch.device, dtype: torch.dtype) -> int:
+    """On a CPU a rival's step takes minutes, and its first is hardly slower than the rest.
+
+    rollbook compiles in its first step, and meets its optimiser's state in the second.
+    """
+    if device.type != "cpu":
         return _ROUNDS
+    if side == "rollbook":
+        return 5 if workload.turns == 1 else _ROUNDS
     return 2 if side == "trl" and dtype == torch.bfloat16 else 1
+
+
+def _for_all_groups(step: Step, groups: int) -> Step:
+    """Scale the release's step on one group. It learns row by row, so that part multiplies.
+
+    Its sampling is counted once, which understates it.
+    """
+    more = (groups - 1) * step.learning_seconds
+    return replace(step, seconds=step.seconds + more, learning_seconds=step.learning_seconds + more)
 
 
 def figures(steps: dict[str, list[Step]], flop: float, rate: float) -> dict[str, Any]:
@@ -73,7 +87,7 @@ def compare(
     device = pick_device(_AUTO)
     dtype, model = compute_dtype(_AUTO, device), model_of(workload, scratch, tiny=options.tiny)
     sides = [options.alone] if options.alone else ["rollbook", rival_of(workload)]
-    rounds = {side: options.rounds or _rounds(side, device, dtype) for side in sides}
+    rounds = {side: options.rounds or _rounds(side, workload, device, dtype) for side in sides}
     own: dict[str, dict[str, Any]] = {
         "rollbook": {"hashes": options.repeat},
         "released": {"tree": scratch / "released"},
@@ -85,6 +99,9 @@ def compare(
         "rollbook_dtype": str(dtype),
         "environment": describe_environment(),
     }
+    # On two cores the release's whole step would take as long as the rest of the benchmark.
+    if device.type == "cpu" and sides == ["rollbook", "released"] and not options.rounds:
+        own["released"]["workload"], found["released_groups"] = replace(workload, groups=1), 1
     if "trl" in sides:
         if options.search:
             settings, trials = search(workload, model, scratch / "slice", device, options.threads)
@@ -97,7 +114,7 @@ def compare(
 
     def trainer(side: str, **changes: Any) -> Trainer:
         common = {"workload": workload, "model": model, "threads": options.threads}
-        return Trainer(side, steps=max(2, rounds[side]), **common, **own[side] | changes)
+        return Trainer(side, steps=max(2, rounds[side]), **common | own[side] | changes)
 
     steps: dict[str, list[Step]] = {}
     flop, rates = workload.necessary_flop(load_config(model)), []
@@ -108,8 +125,11 @@ def compare(
         for number in range(max(rounds.values())):
             for side in (side for side in sides if number < rounds[side]):
                 rates.append(product_rate(dtype, device))
-                steps.setdefault(side, []).append(step := started[side].step())
+                step = started[side].step()
                 print(f"  {side}: {step}", flush=True)
+                if side == "released" and "released_groups" in found:
+                    step = _for_all_groups(step, workload.groups)
+                steps.setdefault(side, []).append(step)
                 found |= figures(steps, flop, median(rates))
                 yield found
     if options.master_memory and "trl" in sides:

@@ -1,6 +1,7 @@
 """Where rollbook's step goes on a CPU: python -m benchmarks.step.profile WORKLOAD"""
 
 import argparse
+import ctypes
 import tempfile
 from collections import Counter, defaultdict
 from contextlib import chdir
@@ -17,11 +18,15 @@ _KINDS = {
         "aten::addmm",
         "aten::addmm_",
         "mkldnn::_linear_pointwise",
+        "product.cpp",
+        "linear.cpp",
     ),
-    "products in attention": ("aten::bmm",),
+    "attention": ("aten::bmm", "attention.cpp", "tree.cpp"),
+    "delta rule": ("delta.cpp",),
     "softmax": ("aten::_softmax", "aten::_log_softmax", "aten::_softmax_backward_data"),
     "AdamW": ("aten::_fused_adamw_",),
 }
+_SOURCES = {Path(n).stem for names in _KINDS.values() for n in names if n.endswith(".cpp")}
 
 
 def _describe(events: list[Any], phases: dict[str, float]) -> str:
@@ -40,6 +45,28 @@ def _describe(events: list[Any], phases: dict[str, float]) -> str:
     return "\n".join(lines)
 
 
+def _label_kernels() -> None:
+    """Torch's profiler does not see a call into a C++ kernel, so each gets its file's name."""
+    from torch.profiler import record_function
+
+    find = ctypes.CDLL.__getitem__
+
+    class Labelled:
+        def __init__(self, library: ctypes.CDLL, name: str) -> None:
+            self._function, self._label = find(library, name), f"{Path(library._name).stem}.cpp"
+            self.argtypes = None
+
+        def __call__(self, *arguments: Any) -> Any:
+            self._function.argtypes = self.argtypes
+            with record_function(self._label):
+                return self._function(*arguments)
+
+    def labelled(library: ctypes.CDLL, name: str) -> Any:
+        return (Labelled if Path(library._name).stem in _SOURCES else find)(library, name)
+
+    ctypes.CDLL.__getitem__ = labelled  # type: ignore[assignment,method-assign]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", choices=WORKLOADS)
@@ -50,21 +77,22 @@ def main() -> None:
     from benchmarks.step.models import model_of
     from benchmarks.step.rollbook_side import train
 
+    _label_kernels()
     every_thread = torch.profiler._ExperimentalConfig(profile_all_threads=True)
     profiler = torch.profiler.profile(experimental_config=every_thread)
 
-    class SecondStep:
-        """The first also makes the optimiser's state and compiles kernels."""
+    class ThirdStep:
+        """The first compiles kernels, and the second takes fresh memory beside AdamW's state."""
 
-        is_warm = False
+        taken = 0
 
         def wait(self) -> None:
-            if self.is_warm:
+            if self.taken == 2:
                 profiler.start()
 
         def report(self, seconds: float, sampling: float, learning: float, **_: Any) -> None:
-            if not self.is_warm:
-                self.is_warm = True
+            self.taken += 1
+            if self.taken < 3:
                 return
             profiler.stop()
             events = profiler.profiler.kineto_results.events()
@@ -74,8 +102,8 @@ def main() -> None:
 
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         model = model_of(workload, Path(folder))
-        turn, threads = SecondStep(), torch.get_num_threads()
-        train(turn, workload=workload, model=model, folder=Path(folder), threads=threads, steps=2)
+        turn, threads = ThirdStep(), torch.get_num_threads()
+        train(turn, workload=workload, model=model, folder=Path(folder), threads=threads, steps=3)
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.decoding import Unfused
 from support.learners import (
     branching_rows,
     gradient,
@@ -24,7 +25,8 @@ from support.routes import followed, with_random_routes
 from rollbook.learner.loss import readout
 from rollbook.learner.torch import passes
 from rollbook.model import fusion, recurrent
-from rollbook.model.layers import runs
+from rollbook.model.layers import delta, runs
+from rollbook.model.native import linear, tree
 from rollbook.model.packed import attention, weights
 from rollbook.model.packed.trie import plan_packs
 
@@ -43,11 +45,15 @@ ARCHITECTURES = {
     "qwen3.5": ("qwen3_5_text", HYBRID | THREE_LAYERS),
     "qwen3.5 with experts": ("qwen3_5_moe_text", HYBRID | EXPERTS),
 }
+WIDE = "qwen3.5 with heads wide enough for the C++ kernels"
+WIDE_HEADS = dict.fromkeys(["head_dim", "linear_key_head_dim", "linear_value_head_dim"], 32)
 
 
 @pytest.fixture(scope="module", params=ARCHITECTURES)
 def case(request, tmp_path_factory):
-    model_type, options = ARCHITECTURES[request.param]
+    model_type, options = ARCHITECTURES["qwen3.5" if request.param == WIDE else request.param]
+    if request.param == WIDE:
+        options = options | WIDE_HEADS | {"vocab_size": 260}
     folder = save_tiny_model(tmp_path_factory.mktemp(model_type), model_type, **options)
     model = plain_model(folder, torch.float32)
     model.set_experts_implementation("eager")  # The other has no float64.
@@ -72,6 +78,25 @@ def test_fp32_matches_transformers(case, share, pack):
     for name in expected:
         # The floor is for the bias of the keys, where rotation leaves little gradient.
         assert (found[name] - expected[name]).norm() < 2e-5 * expected[name].norm() + 1e-5, name
+
+
+@pytest.mark.parametrize("case", [WIDE], indirect=True)
+@pytest.mark.parametrize(("precision", "bound"), [("fp32", 2e-5), ("bf16", 0.05)])
+def test_the_cpp_kernels_match_transformers(case, precision, bound, monkeypatch):
+    monkeypatch.setattr(fusion, "choose", lambda *_: Unfused(compiles=True))
+    for module in (linear, tree):  # Also where their instructions would be emulated.
+        monkeypatch.setattr(module, "has_products", lambda _: True)
+    for owner, other in ((attention, "_probabilities"), (delta, "_advance"), (weights, "_add")):
+        monkeypatch.setattr(owner, other, lambda *_, **__: pytest.fail("torch's kernels ran"))
+    folder, rows, logprobs, expected = case
+    for pack in (48, 1024):
+        learner = learner_for(folder, precision=precision, pack=pack, sampling={"temperature": 0.8})
+        update, found = gradient(learner, rows)
+        assert (trained(update.logprobs) - logprobs).abs().mean() < bound
+        assert relative_error(found, expected) < bound
+        if precision == "fp32":
+            for name, right in expected.items():
+                assert (found[name] - right).norm() < 2e-5 * right.norm() + 1e-5, name
 
 
 @pytest.mark.parametrize("share", [True, False])

@@ -122,18 +122,20 @@ def test_the_delta_rule(dtype, keys, values):
         q, k = torch.nn.functional.normalize(torch.randn(2, 2, tokens, 3, keys), dim=-1).to(dtype)
         v, grad = torch.randn(2, 2, tokens, 3, values).to(dtype)
         beta = torch.rand(2, tokens, 3).to(dtype)
-        log_decay = -torch.rand(2, tokens, 3) * torch.tensor([0.01, 1, 60])
+        log_decay = -torch.rand(2, tokens, 3) * torch.tensor([0.01, 1, 60]) - torch.tensor(
+            [0, 0, 8]
+        )
         matrix, later = torch.randn(2, 2, 3, keys, values) / keys**0.5
         given = [each.clone().requires_grad_() for each in (q, k, v, beta, log_decay, matrix)]
         wide = [each.detach().double().requires_grad_() for each in given]
         found = kernel(*given[:3], beta=given[3], g=given[4], initial_state=given[5])
         expected = token_by_token(*wide)
         assert_near(found, expected, BOUNDS[dtype])
-        assert_near(
-            torch.autograd.grad(found, given, (grad, later)),
-            torch.autograd.grad(expected, wide, (grad.double(), later.double())),
-            2 * BOUNDS[dtype],
-        )
+        ours = torch.autograd.grad(found, given, (grad, later))
+        right = torch.autograd.grad(expected, wide, (grad.double(), later.double()))
+        assert_near(ours, right, 2 * BOUNDS[dtype])
+        # Also of the head that forgets nearly all at each token, where it is tiny.
+        assert_near(ours[4].unbind(2), right[4].unbind(2), 1e-5)
         read, _ = kernel.forward([q, k, v, beta, log_decay, matrix], matrix)  # As a decoding step.
         assert torch.equal(read, found[0])
         assert torch.equal(matrix, found[1])

@@ -75,12 +75,13 @@ def test_the_sampler_is_right_with_them_and_says_when_it_is_without(
     compiler, tmp_path, monkeypatch
 ):
     monkeypatch.setattr(fusion, "choose", lambda *_: Unfused(compiles=True))
-    folder = save_case(tmp_path, "qwen3_5", head_dim=32)
+    heads = dict.fromkeys(["head_dim", "linear_key_head_dim", "linear_value_head_dim"], 32)
+    folder = save_case(tmp_path, "qwen3_5", **heads)
     if compiler == "false":
         monkeypatch.setenv("CXX", compiler)
         build.cache_clear()
     with warnings() as said:
         engine = engine_for(folder)
     build.cache_clear()
-    assert any("slower attention" in line for line in said) == (compiler == "false")
+    assert any("attention.cpp gives way" in line for line in said) == (compiler == "false")
     assert gaps(reference_model(folder, torch.float64), episodes(engine)).max() < 1e-4

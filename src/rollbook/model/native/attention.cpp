@@ -48,12 +48,11 @@ static void attend_head(
 ) {
     const Number* values = keys + HEADS * SIZE;
     auto place = [&](int token) { return (int64_t)slots[token < length ? token : length - 1] * SLOT; };
-    Floats query[GROUP][VECTORS], mixed[GROUP][VECTORS] = {}, total[GROUP] = {};
+    Bits query[GROUP][VECTORS / PAIR];
+    memcpy(query, queries, sizeof query);
+    Floats mixed[GROUP][VECTORS] = {}, total[GROUP] = {};
     float peak[GROUP];
-    for (int g = 0; g < GROUP; g++) {
-        peak[g] = -__builtin_inff();
-        for (int v = 0; v < VECTORS; v += 2) load(queries + g * SIZE + v * LANES, query[g] + v);
-    }
+    for (int g = 0; g < GROUP; g++) peak[g] = -__builtin_inff();
     for (int start = 0; start < length; start += BLOCK) {
         const int count = length - start < BLOCK ? length - start : BLOCK;
         const int filled = (count + LANES - 1) / LANES;
@@ -65,11 +64,11 @@ static void attend_head(
                 const int token = start + b * LANES + lane;
                 const Number* key = keys + place(token);
                 prefetch(values + place(token)), prefetch(keys + place(token + 16));
-                Floats dots[GROUP] = {}, pair[2];
-                UNROLLED for (int v = 0; v < VECTORS; v += 2) {
-                    load(key + v * LANES, pair);
-                    UNROLLED for (int g = 0; g < GROUP; g++)
-                        dots[g] = dots[g] + pair[0] * query[g][v] + pair[1] * query[g][v + 1];
+                Floats dots[GROUP] = {};
+                UNROLLED for (int v = 0; v < VECTORS / PAIR; v++) {
+                    Bits words;
+                    memcpy(&words, key + v * LANES * PAIR, sizeof words);
+                    UNROLLED for (int g = 0; g < GROUP; g++) dots[g] = add_products(dots[g], words, query[g][v]);
                 }
                 UNROLLED for (int g = 0; g < GROUP; g++) parts[g][lane] = dots[g];
             }

@@ -164,19 +164,20 @@ static void backward_head(const Call& call, const Grads& grads, int64_t item) {
         strip.sweep(h.decay[0], {{h.k.at[0], d_update.at[0] + c, through(0)}}, {{none, d_query.at[0], 0}});
         strip.write(grads.before + h.matrix + c);
     }
+    // These passes leave out what a query reads of its own token. It has no part in a decay's
+    // gradient, and would drown that of a head which forgets fast.
     for (int c = 0; c < KEYS; c += STRIP) {
         turned.read_transposed(grads.after + h.matrix + c * VALUES);
-        for (int t = tokens - 1; t >= 0; t--)
+        for (int t = tokens; t > 0; t--)
             turned.sweep(
-                h.decay[t + 1], {{d_update.at[t + 1], h.k.at[t + 1] + c, through(t + 1)}, {d_read.at[t], h.q.at[t] + c, 1}},
-                {{error.at[t], d_writing.at[t] + c, h.beta[t]}}
+                t < tokens ? h.decay[t + 1] : 1, {{d_update.at[t], h.k.at[t] + c, -h.beta[t]}, {d_read.at[t], h.q.at[t] + c, 1}},
+                {{error.at[t - 1], d_writing.at[t - 1] + c, h.beta[t - 1] * h.decay[t]}}
             );
         turned.read_transposed(call.before + h.matrix + c * VALUES);
-        turned.sweep(1, {{nothing, none, 0}}, {{d_update.at[0], d_reading.at[0] + c, through(0)}});
         for (int t = 0; t < tokens; t++)
             turned.sweep(
-                h.decay[t], {{error.at[t], h.k.at[t] + c, h.beta[t]}},
-                {{d_read.at[t], d_query.at[t] + c, 1}, {d_update.at[t + 1], d_reading.at[t + 1] + c, through(t + 1)}}
+                t ? h.decay[t - 1] : 1, {t ? Outer{error.at[t - 1], h.k.at[t - 1] + c, h.beta[t - 1]} : Outer{nothing, none, 0}},
+                {{d_read.at[t], d_query.at[t] + c, h.decay[t]}, {d_update.at[t], d_reading.at[t] + c, through(t)}}
             );
     }
     // A log decay's gradient is the matrix times its own gradient, which each token changes so.
@@ -190,7 +191,11 @@ static void backward_head(const Call& call, const Grads& grads, int64_t item) {
         Number d_beta[LANES];
         narrow(Floats{} + dot<VALUES>(d_update.at[t], error.at[t]), d_beta);
         grads.betas[h.first + t * HEADS] = *d_beta;
-        for (int i = 0; i < KEYS; i++) d_writing.at[t][i] += d_reading.at[t][i];
+        const float own = h.beta[t] * dot<VALUES>(error.at[t], d_read.at[t]);
+        for (int i = 0; i < KEYS; i++) {
+            d_writing.at[t][i] += d_reading.at[t][i] + own * h.q.at[t][i];
+            d_query.at[t][i] += own * h.k.at[t][i];
+        }
         for (int i = 0; i < VALUES; i++) d_update.at[t][i] *= h.beta[t];
     }
     d_query.write(grads.queries + h.first * KEYS, tokens, SCALE);

@@ -23,7 +23,7 @@ class LinearKernel:
     def product(self, a: Tensor, b: Tensor, out: Tensor, *, transposed: bool) -> Tensor:
         """Write a b, or a bᵀ, to `out`."""
         assert (len(out), a.shape[1], out.shape[1]) == (len(a), *(b.T if transposed else b).shape)
-        assert not (a.shape[1] * a.itemsize % 4 or a.stride(0) * a.itemsize % 4)
+        assert a.shape[1] * a.itemsize % 4 == a.stride(0) * a.itemsize % 4 == 0
         if not out.numel():
             return out
         if a.shape[1] <= _DEPTH:

@@ -50,20 +50,23 @@ extern "C" void multiply(
     int rows, int depth, int panels, int narrow, int threads
 ) {
     const int64_t pieces = (rows + PIECE - 1) / PIECE, across = 2 * LANES * (narrow ? 2 : 4);
-#pragma omp parallel for schedule(static) num_threads(threads)
-    for (int64_t item = 0; item < pieces * panels; item++) {
-        const int64_t piece = item / panels, panel = item % panels;
-        const int64_t first = rows * piece / pieces, count = rows * (piece + 1) / pieces - first;
-        const int64_t tiles = (count + TILE - 1) / TILE, stride = panels * across;
-        const Bits* own = weight + panel * depth * 2;
-        const int64_t pace = (2 * sizeof(Bits) + tiles - 1) / tiles;
-        for (int64_t tile = 0; tile < tiles; tile++) {
-            const int64_t row = first + count * tile / tiles, end = first + count * (tile + 1) / tiles;
-            // Past the last panel this points at nothing, which a prefetch may.
-            const char* ahead = (const char*)(own + depth * 2) + tile * depth * pace;
-            char* to = output + row * stride + panel * across;
-            const Tile t = {inputs + row * depth, own, ahead, to, depth, pace, stride, narrow != 0};
-            multiply_tile<TILE>(t, end - row);
+    int64_t taken = threads;
+#pragma omp parallel for schedule(static, 1) num_threads(threads)
+    for (int64_t start = 0; start < threads; start++)
+        for (int64_t item = start, next; item < pieces * panels; item = next) {
+            // Cores differ in speed, so each takes its next panel as it goes, in time to fetch it.
+            next = __atomic_fetch_add(&taken, 1, __ATOMIC_RELAXED);
+            const int64_t piece = item / panels, panel = item % panels;
+            const int64_t first = rows * piece / pieces, count = rows * (piece + 1) / pieces - first;
+            const int64_t tiles = (count + TILE - 1) / TILE, stride = panels * across;
+            const Bits* own = weight + panel * depth * 2;
+            const int64_t pace = (2 * sizeof(Bits) + tiles - 1) / tiles;
+            for (int64_t tile = 0; tile < tiles; tile++) {
+                const int64_t row = first + count * tile / tiles, end = first + count * (tile + 1) / tiles;
+                const char* ahead = (const char*)(weight + next % panels * depth * 2) + tile * depth * pace;
+                char* to = output + row * stride + panel * across;
+                const Tile t = {inputs + row * depth, own, ahead, to, depth, pace, stride, narrow != 0};
+                multiply_tile<TILE>(t, end - row);
+            }
         }
-    }
 }
