@@ -1,8 +1,9 @@
 PYTHON ?= python3
 BIN := .venv/bin
+NOT_IN_CI := thorough or live or gpu
 
 .PHONY: setup demo test test-cluster test-slurm test-vllm test-megatron test-gpu bench faults parsers compare-pools lint format docs
-.PHONY: setup-slurm setup-vllm setup-megatron test-combo2 test-workspace_lora
+.PHONY: test-slow setup-tests setup-slurm setup-vllm setup-megatron test-combo2 test-workspace_lora
 
 setup: .venv/.ready
 
@@ -23,10 +24,15 @@ setup: .venv/.ready
 demo: .venv/.ready
 	$(BIN)/rollbook run experiment=demo $(ARGS)
 
-test: lint .venv/harbor
+setup-tests: .venv/.dev .venv/harbor
 	scripts/ensure-containers .venv
 	scripts/ensure-chromium
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup $(ARGS)
+
+test: lint setup-tests
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m 'not slow and not ($(NOT_IN_CI))' $(ARGS)
+
+test-slow: setup-tests
+	$(BIN)/pytest --numprocesses 2 --dist loadgroup -m 'slow and not ($(NOT_IN_CI))' $(ARGS)
 
 # The longest go first. Each run of `inside` has a Slurm of its own.
 test-cluster: .venv/.dev

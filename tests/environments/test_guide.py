@@ -4,13 +4,10 @@ import json
 import re
 from dataclasses import replace
 
-import pytest
 from support.episodes import observations, play
 from support.guides import follow, read_blocks
 from support.own_code import game_task
 from support.projects import environment, rows
-
-pytestmark = pytest.mark.slow
 
 
 def test_the_guide_trains_its_game_from_one_short_file(tmp_path, toy_rft):

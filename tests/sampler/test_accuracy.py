@@ -162,7 +162,6 @@ def test_bf16_survives_large_key_biases(tmp_path):
     assert found.mean() < sampler.gap_bound / 4
 
 
-@pytest.mark.slow
 def test_the_real_model_in_bf16(monkeypatch):
     monkeypatch.setattr(fusion, "choose", lambda *_: Unfused(compiles=True))
     revision = "12fd25f77366fa6b3b4b768ec3050bf629380bac"
