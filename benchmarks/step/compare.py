@@ -23,6 +23,8 @@ from rollbook.store.environment import describe_environment
 
 _GIB = 2**30
 _ROUNDS = 3
+# TRL's first step loses some ten seconds to fresh memory. One of this many seconds is not repeated.
+_LONG_STEP = 130
 _AUTO = ModelConfig(name="")
 
 
@@ -43,16 +45,11 @@ def rival_of(workload: Workload) -> str:
     return "trl" if workload.turns == 1 else "released"
 
 
-def _rounds(side: str, workload: Workload, device: torch.device, dtype: torch.dtype) -> int:
-    """On a CPU a rival's step takes minutes, and its first is hardly slower than the rest.
-
-    rollbook compiles in its first step, and meets its optimiser's state in the second.
-    """
+def _rounds(side: str, workload: Workload, device: torch.device) -> int:
+    """rollbook compiles in its first step, and meets its optimiser's state in the second."""
     if device.type != "cpu":
         return _ROUNDS
-    if side == "rollbook":
-        return 5 if workload.turns == 1 else _ROUNDS
-    return 2 if side == "trl" and dtype == torch.bfloat16 else 1
+    return {"rollbook": 5 if workload.turns == 1 else _ROUNDS, "trl": 2, "released": 1}[side]
 
 
 def _for_all_groups(step: Step, groups: int) -> Step:
@@ -87,7 +84,7 @@ def compare(
     device = pick_device(_AUTO)
     dtype, model = compute_dtype(_AUTO, device), model_of(workload, scratch, tiny=options.tiny)
     sides = [options.alone] if options.alone else ["rollbook", rival_of(workload)]
-    rounds = {side: options.rounds or _rounds(side, workload, device, dtype) for side in sides}
+    rounds = {side: options.rounds or _rounds(side, workload, device) for side in sides}
     own: dict[str, dict[str, Any]] = {
         "rollbook": {"hashes": options.repeat},
         "released": {"tree": scratch / "released"},
@@ -130,6 +127,8 @@ def compare(
                 if side == "released" and "released_groups" in found:
                     step = _for_all_groups(step, workload.groups)
                 steps.setdefault(side, []).append(step)
+                if side == "trl" and step.seconds > _LONG_STEP and not options.rounds:
+                    rounds[side] = 0
                 found |= figures(steps, flop, median(rates))
                 yield found
     if options.master_memory and "trl" in sides:

@@ -32,6 +32,7 @@ def any_size(monkeypatch):
     monkeypatch.setattr(fusion, "_SMALLEST_MODEL", 0)
     monkeypatch.setattr(environment, "_kernels", set())
     compiling.obstacle.cache_clear()
+    fusion._say.cache_clear()
     yield
     compiling.obstacle.cache_clear()
 

@@ -139,3 +139,13 @@ def test_the_delta_rule(dtype, keys, values):
         read, _ = kernel.forward([q, k, v, beta, log_decay, matrix], matrix)  # As a decoding step.
         assert torch.equal(read, found[0])
         assert torch.equal(matrix, found[1])
+
+
+def test_a_build_is_kept_for_its_own_constants_alone(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    widths, files = [], []
+    for lanes in (4, 8, 4):
+        widths.append(build.__wrapped__("product", BF16=False, LANES=lanes).panel_width())
+        files.append({(path, path.stat().st_ino) for path in tmp_path.rglob("*.so")})
+    assert widths == [8, 16, 8]
+    assert files[0] < files[1] == files[2]

@@ -8,7 +8,7 @@ backward pass it keeps its arguments alone, and is computed again.
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
@@ -72,13 +72,20 @@ def choose(model: torch.nn.Module, device: torch.device) -> Fuse:
     fuse = eager
     size = sum(parameter.numel() for parameter in model.parameters())
     if size >= _SMALLEST_MODEL and may_compile.get():
-        if cause := compiling.obstacle(device):
-            log.warning("the model runs on eager kernels, which are slower, as %s", cause)
-        else:
-            log.info("the model runs on compiled kernels")
-            fuse = compiled
+        cause = compiling.obstacle(device)
+        fuse = eager if cause else compiled
+        _say(cause)
     note_kernels("compiled" if fuse.compiles else "eager")
     return fuse
+
+
+@cache
+def _say(obstacle: str | None) -> None:
+    """Once, though a job's sampler and learner both choose."""
+    if obstacle:
+        log.warning("the model runs on eager kernels, which are slower, as %s", obstacle)
+    else:
+        log.info("the model runs on compiled kernels")
 
 
 def zeros(like: Tensor, dtype: torch.dtype | None = None) -> Tensor:

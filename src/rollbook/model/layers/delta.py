@@ -1,7 +1,7 @@
 """Qwen3.5's recurrent layer: a short convolution, the gated delta rule and a gated norm.
 
 See "Gated Delta Networks" (Yang et al., arXiv:2412.06464). For each token, a head's matrix S
-decays, takes the update β k (v − Sᵀk)ᵀ, and gives Sᵀq. All of that is in fp32.
+decays, takes the update β k (v − Sᵀk)ᵀ, and gives Sᵀq. The matrix and all sums are fp32.
 """
 
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""Compiles a kernel for this processor. It includes no library, and so takes about a second."""
+"""Compiles a kernel for this processor. That takes a second, once on each machine."""
 
 import ctypes
 import os
@@ -12,6 +12,7 @@ from torch import Tensor
 from rollbook.programs import run_program
 from rollbook.progress import log
 from rollbook.store.environment import note_kernels
+from rollbook.store.hashing import value_sha256
 
 _SECONDS = 300
 # Tuned for AMD, GCC would split the products of a running sum from their additions.
@@ -30,19 +31,30 @@ def has_products(dtype: torch.dtype) -> bool:
 @cache
 def build(name: str, **constants: int) -> ctypes.CDLL | None:
     """Return the library of `name`.cpp, or None and a warning if it cannot be built here."""
-    source = Path(__file__).with_name(f"{name}.cpp")
     defined = [f"-D{key}={value:d}" for key, value in constants.items()]
+    source = str(Path(__file__).with_name(f"{name}.cpp"))
     try:
-        with tempfile.TemporaryDirectory() as folder:
-            target = f"{folder}/{name}.so"
-            compiler = os.environ.get("CXX", "g++")
-            command = [compiler, *_FLAGS, *_LIBRARY, *defined, str(source), "-o", target]
-            run_program(command, _SECONDS)
-            return ctypes.CDLL(target)
+        return ctypes.CDLL(str(_library(name, [*_FLAGS, *_LIBRARY, *defined, source])))
     except OSError as error:
         log.warning("%s.cpp gives way to slower kernels, as its build failed: %.200s", name, error)
         note_kernels("eager")
         return None
+
+
+def _library(name: str, arguments: list[str]) -> Path:
+    """Return the compiled file, which is kept beside Inductor's own."""
+    from torch._inductor.runtime.cache_dir_utils import cache_dir
+
+    compiler = os.environ.get("CXX", "g++")
+    # The preprocessed text holds the compiler's version and the processor's instructions too.
+    text = run_program([compiler, "-E", "-P", "-dD", *arguments], _SECONDS)
+    target = Path(cache_dir(), "rollbook", value_sha256([text.decode(), _FLAGS]), f"{name}.so")
+    if not target.exists():
+        target.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=target.parent) as folder:
+            run_program([compiler, *arguments, "-o", f"{folder}/built"], _SECONDS)
+            Path(folder, "built").replace(target)
+    return target
 
 
 def words(*fields: Tensor | int) -> ctypes.Array[ctypes.c_int64]:

@@ -66,4 +66,4 @@ def delta_kernel(heads: int, keys: int, values: int, dtype: torch.dtype) -> Delt
         return None
     sizes = {"HEADS": heads, "KEYS": keys, "VALUES": values, "CHUNK": CHUNK}
     library = build("delta", **sizes, BF16=dtype == torch.bfloat16)
-    return library and DeltaKernel(library, (heads, keys, values), dtype)
+    return DeltaKernel(library, (heads, keys, values), dtype) if library else None

@@ -63,4 +63,4 @@ def linear_kernel(dtype: torch.dtype) -> LinearKernel | None:
     if not has_products(dtype):
         return None
     library = build("linear", BF16=dtype == torch.bfloat16, DEPTH=_DEPTH)
-    return library and LinearKernel(library, dtype)
+    return LinearKernel(library, dtype) if library else None

@@ -68,4 +68,4 @@ def tree_kernel(shape: AttentionShape) -> TreeKernel | None:
     if size % 32 or size > _LARGEST_HEAD or not has_products(dtype):
         return None
     library = build("tree", HEADS=heads, GROUP=group, SIZE=size, BF16=dtype == torch.bfloat16)
-    return library and TreeKernel(library, shape)
+    return TreeKernel(library, shape) if library else None

@@ -15,7 +15,7 @@ from rollbook.model.packed.trie import Pack
 
 def native_method(shape: AttentionShape) -> Method | None:
     kernel = tree_kernel(shape)
-    return kernel and (plan_keys, partial(NativeStack, kernel))
+    return (plan_keys, partial(NativeStack, kernel)) if kernel else None
 
 
 def plan_keys(pack: Pack, _dtype: torch.dtype, _device: torch.device) -> Keys:

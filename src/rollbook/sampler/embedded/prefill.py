@@ -17,7 +17,7 @@ from rollbook.model.packed import flex
 from rollbook.model.packed.trie import Indices
 from rollbook.model.transfer import sent
 from rollbook.sampler.embedded.prefixes import Snapshot, Span
-from rollbook.sampler.embedded.slots import SCRATCH, SlotPool
+from rollbook.sampler.embedded.slots import SCRATCH, SlotPool, Slots
 
 _BLOCK_TOKENS = 128  # Short blocks of queries skip most of the masked half of attention.
 _PASS_TOKENS = 512  # Keeps a pass's activations near the processor's cache.
@@ -180,7 +180,7 @@ def prefill_for(
     return partial(NativePrefill, kernel) if kernel else Prefill
 
 
-def _end_to_end(spans: Sequence[Span]) -> tuple[Indices, Indices, Indices]:
+def _end_to_end(spans: Sequence[Span]) -> tuple[Slots, Indices, Indices]:
     """Return the slot of each key of each span, and the range of the pass's tokens that see it."""
     slots, firsts, ends = [], [], []
     for span, end in zip(spans, np.cumsum([s.stop - s.start for s in spans]), strict=True):
