@@ -17,7 +17,7 @@ _LINKS = {"slurm": "workflow/profiles/slurm", "profiles": "workflow/profiles"}
 _APPENDED = {
     ".gitignore": (
         *("/results/", "/.rollbook/", "/.snakemake/", "/mlflow*", "/mlruns/"),
-        *("/.venv/", "__pycache__/"),
+        *("/dvc_plots/", "/.venv/", "__pycache__/"),
     ),
     ".gitattributes": (
         "# A pool's bytes are in the keys of its results, so git must not convert its line ends.",
