@@ -8,9 +8,10 @@ from typing import Any
 
 from rollbook.errors import InputError
 from rollbook.record.layout import MARKER
-from rollbook.store.atomic import atomic, write_text
+from rollbook.store.atomic import UNFINISHED, atomic, remove_leftovers, write_text
 from rollbook.store.environment import describe_environment
 from rollbook.store.hashing import file_sha256, value_sha256
+from rollbook.store.lock import exclusive
 from rollbook.store.manifest import MANIFEST, FileEntry, Manifest, hash_files, write_manifest
 
 
@@ -22,14 +23,28 @@ def check_new(out: Path) -> None:
 
 
 @contextmanager
+def making(out: Path) -> Iterator[Path]:
+    """Yield an empty folder that becomes `out` on success. A killed attempt's is cleared away."""
+    target = out.resolve()
+    lock = target.with_name(f"{UNFINISHED}lock-{target.name}")
+    with exclusive(lock, f"a command with --out {out}", wait=False):
+        try:
+            remove_leftovers(target)
+            with atomic(target) as scratch:
+                scratch.mkdir()
+                yield scratch
+        finally:
+            lock.unlink(missing_ok=True)
+
+
+@contextmanager
 def new_folder(out: Path) -> Iterator[Path]:
     """Yield an empty folder that becomes `out` on success. Nothing is ever overwritten."""
     check_new(out)
     for parent in out.resolve().parents:
         if (parent / MARKER).exists():
             raise InputError(f"--out {out}: inside {parent}, whose files must stay as they are")
-    with atomic(out.resolve()) as scratch:
-        scratch.mkdir()
+    with making(out) as scratch:
         yield scratch
 
 

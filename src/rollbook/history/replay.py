@@ -1,12 +1,11 @@
 """Rebuilding a checkpoint from the record, with no sampler and no sandbox."""
 
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from rollbook.archive.output import check_new
+from rollbook.archive.output import check_new, making
 from rollbook.config.schema import Config
 from rollbook.config.validation import validate
 from rollbook.errors import InputError
@@ -14,7 +13,7 @@ from rollbook.history.origins import base_model, given_checkpoint, stored_init
 from rollbook.history.runs import StoredRun, descent, init_run_id, related
 from rollbook.learner.protocol import Learner
 from rollbook.progress import Progress, log
-from rollbook.store.atomic import UNFINISHED, atomic
+from rollbook.store.atomic import UNFINISHED, remove
 from rollbook.store.choices import PRECISION, recorded_choices
 from rollbook.store.environment import recorded_hardware
 from rollbook.store.sums import write_sums
@@ -150,10 +149,10 @@ def replay(
 
     from rollbook.learner.factory import open_rl_learner
 
-    out = out.resolve()
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with _arithmetic_restored(), tempfile.TemporaryDirectory("", UNFINISHED, out.parent) as work:
-        start, rft_drifts = init or Path(work, "rft"), []
+    with _arithmetic_restored(), making(out) as scratch:
+        work = scratch / f"{UNFINISHED}work"  # Inside, so that it goes with a killed attempt.
+        work.mkdir()
+        start, rft_drifts = init or work / "rft", []
         if rft and base:
             rft_drifts = _rebuild_init(rft, _config(rft, device, ranks), base, start)
 
@@ -161,17 +160,16 @@ def replay(
             _use_arithmetic_of(next(member for member, known in phases if known is phase))
             return open_rl_learner(phase.config, start, run.seed or 0)
 
-        state = TrainState([phase for _, phase in phases], open_learner, Path(work))
+        state = TrainState([phase for _, phase in phases], open_learner, work)
         state.start()
         drifts = []
         with Progress("replay", step, "steps") as progress:
             while state.version < step:
                 drifts.append(state.replay())
                 progress.advance()
-        with atomic(out) as scratch:
-            scratch.mkdir()
-            sha256 = state.learner.export(scratch)
-            write_sums(scratch)  # As in a result, so that it can take a lost one's place.
+        sha256 = state.learner.export(scratch)
+        remove(work)
+        write_sums(scratch)  # As in a result, so that it can take a lost one's place.
     return Replayed(
         weights_sha256=sha256,
         recorded_sha256=drifts[-1].recorded_sha256 if drifts else None,

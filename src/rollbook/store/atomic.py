@@ -2,6 +2,7 @@
 
 import errno
 import os
+import re
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -64,6 +65,14 @@ def atomic(target: Path) -> Iterator[Path]:
 def write_text(target: Path, text: str) -> None:
     with atomic(target) as scratch:
         scratch.write_text(text, encoding="utf-8")
+
+
+def remove_leftovers(target: Path) -> None:
+    """Drop what killed writers of `target` left beside it. Only for the holder of its lock."""
+    scratch = re.compile(rf"{re.escape(UNFINISHED)}\d+-{re.escape(target.name)}")
+    for path in sorted(target.parent.glob(f"{UNFINISHED}*")):
+        if scratch.fullmatch(path.name):
+            remove(path)
 
 
 def remove_unfinished(folder: Path) -> None:

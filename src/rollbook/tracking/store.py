@@ -1,6 +1,5 @@
 """This module opens an MLflow store, and turns whatever goes wrong with it into one line."""
 
-import glob
 import logging
 import os
 import re
@@ -16,7 +15,7 @@ from filelock import FileLock
 
 from rollbook.config.redact import HIDDEN, without_secrets
 from rollbook.errors import RollbookError
-from rollbook.store.atomic import UNFINISHED, atomic, remove
+from rollbook.store.atomic import atomic, remove_leftovers
 from rollbook.store.hashing import value_sha256
 
 _LOCK_SECONDS = 60
@@ -83,8 +82,7 @@ def _locked_sqlite(uri: str) -> Iterator[tuple[str, Path]]:
     file.parent.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{file}.lock", timeout=_LOCK_SECONDS):
         if not file.exists() or not file.stat().st_size:
-            for leftover in file.parent.glob(f"{UNFINISHED}*-{glob.escape(file.name)}"):
-                remove(leftover)
+            remove_leftovers(file)
             # MLflow's migrations are not one transaction: a kill among them would leave a store
             # that never opens again. So it is made elsewhere, and appears whole.
             with tempfile.TemporaryDirectory() as folder, atomic(file) as scratch:

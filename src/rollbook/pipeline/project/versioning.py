@@ -11,7 +11,7 @@ import yaml
 
 from rollbook.pipeline.job import ALL_STAGES, KEY_PREFIX, RESULTS, WORK
 from rollbook.progress import log
-from rollbook.store.atomic import atomic, remove, write_text
+from rollbook.store.atomic import atomic, remove, remove_leftovers, write_text
 from rollbook.store.lock import BusyError, exclusive
 from rollbook.store.manifest import MANIFEST, DamagedError, read_manifest
 from rollbook.store.verify import faults
@@ -104,6 +104,7 @@ def _take_results() -> None:
             with suppress(BusyError), exclusive(lock, str(target), wait=False):
                 if not target.exists():
                     guard_results()
+                    remove_leftovers(target)
                     _link_result(source, target)
                     taken += 1
     if taken:
