@@ -20,7 +20,8 @@ from support.records import (
     write_train_step,
 )
 
-from rollbook.archive.build import Member
+from rollbook.archive.build import Member, build_archive
+from rollbook.config.analysis import ArchiveConfig
 from rollbook.errors import InputError, RollbookError
 from rollbook.record.episode import Grade
 from rollbook.record.layout import read_marker, table_files
@@ -112,6 +113,17 @@ def test_a_rebuild_elsewhere_and_in_another_order_has_the_same_bytes(archive, sw
 
 
 @pytest.mark.skipif(not shutil.which("sha256sum"), reason="needs sha256sum")
+def test_a_build_that_goes_on_makes_again_the_tables_that_were_damaged(archive, sweep, tmp_path):
+    out, (members, pools) = shutil.copytree(archive, tmp_path / "archive"), sweep
+    (out / "episodes" / "episodes-00000.parquet").unlink()
+    os.truncate(out / "grades" / "grades-00000.parquet", 100)
+    kept = (out / "segments" / "segments-00000.parquet").stat()
+    title = "A made-up sweep"
+    build_archive(out, title=title, members=members, pools=pools, config=ArchiveConfig())
+    assert contents(out) == contents(archive)
+    assert (out / "segments" / "segments-00000.parquet").stat().st_mtime_ns == kept.st_mtime_ns
+
+
 def test_sha256sum_checks_every_file(archive, tmp_path):
     def check():
         command = ["sha256sum", "--strict", "-c", "SHA256SUMS"]

@@ -76,7 +76,8 @@ def build_archive(
     runs = _runs(members)
     for name in ("tasks", "set_aside", "runs", "SHA256SUMS"):
         remove(out / name)
-    lacking = [table for table in _ORDER if not (out / table).exists()]
+    counts = {t: sum(count_rows(table_files(run.folder, t)) for run in runs) for t in _ORDER}
+    lacking = [table for table in _ORDER if not _is_whole(out, table, counts[table])]
     pools = sorted(set(pools))
     disputed: Counter[str] = Counter()
     write_shards(out, "tasks", TASKS, joined_tasks(pools, disputed), config)
@@ -85,14 +86,22 @@ def build_archive(
     write_shards(out, "set_aside", SET_ASIDE, [joined_set_aside(pools)], config)
     write_shards(out, "runs", RUNS, [_runs_table(members)], config)
 
-    total = sum(count_rows(table_files(run.folder, table)) for run in runs for table in lacking)
-    with Progress("archive", total, "rows") as progress:
+    with Progress("archive", sum(counts[table] for table in lacking), "rows") as progress:
         for table in lacking:
+            remove(out / table)
             write_shards(out, table, TABLES[table], _rows(table, runs, progress), config)
 
     write_marker(out, "archive", (run.run_id for run in runs))
     write_card(out, title=title, disputed=disputed)
     write_checksums(out)
+
+
+def _is_whole(out: Path, table: str, rows: int) -> bool:
+    """Tell whether a killed build left this table, and it has lost nothing since."""
+    try:
+        return bool(shards := table_files(out, table)) and count_rows(shards) == rows
+    except RollbookError:
+        return False
 
 
 def _runs(members: Sequence[Member]) -> list[_Run]:

@@ -28,13 +28,13 @@ from rollbook.store.lock import exclusive
 _LOG = WORK / "logs" / "snakemake.log"
 
 
-def check_writable(jobs: Iterable[Job]) -> None:
+def check_writable(jobs: Iterable[Job], room: int = 1) -> None:
     """Refuse a full or read-only folder, which Snakemake would answer with a traceback."""
     wanted = {WORK, *(job.folder for job in jobs)}
     for folder in sorted({next(p for p in (w, *w.parents) if p.exists()) for w in wanted}):
         try:
-            with tempfile.TemporaryFile(prefix=UNFINISHED, dir=folder, buffering=0) as probe:
-                probe.write(b"\0")
+            with tempfile.TemporaryFile(prefix=UNFINISHED, dir=folder) as probe:
+                probe.write(bytes(room))
         except OSError as error:
             raise RollbookError(
                 f"{folder}: cannot write there: {error.strerror}; what was finished is kept, "
@@ -130,6 +130,7 @@ def drive(
         raise (InputError if is_input else RollbookError)(failures[-1]["message"])
     unfinished = [job.title for job in pending if not job.manifest_path.exists()]
     if unfinished or code:
-        check_writable(pending)  # On a full disk a job cannot even say why it failed.
+        # On a full disk a job cannot even note why it failed, and then frees a few bytes.
+        check_writable(pending, room=1 << 20)
         what = unfinished[0] if unfinished else "Snakemake"
         raise RollbookError(f"{what} did not finish; see {_LOG}, and run the same command to go on")

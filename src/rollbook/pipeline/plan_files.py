@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rollbook.pipeline.job import WORK
 from rollbook.pipeline.plan import Plan
-from rollbook.store.atomic import write_text
+from rollbook.store.atomic import atomic
 from rollbook.store.hashing import value_sha256
 
 PLAN_VARIABLE = "ROLLBOOK_PLAN"
@@ -23,8 +23,9 @@ def plan_lock(plan_file: Path) -> Path:
 
 
 def save_plan(plan: Plan) -> Path:
-    write_text(path := plan_path(plan), plan.model_dump_json())
-    path.chmod(0o600)  # The tracking URI may hold a password.
+    with atomic(path := plan_path(plan)) as scratch:
+        scratch.touch(0o600)  # The tracking URI may hold a password.
+        scratch.write_text(plan.model_dump_json(), encoding="utf-8")
     return path
 
 

@@ -104,6 +104,7 @@ class RecordWriter:
             (path.parent / SUMS).unlink(missing_ok=True)  # Or a kill could look like damage.
             with atomic(path) as scratch:
                 write_table(scratch, TABLES["steps"], [row | values])
+        if not (path.parent / SUMS).exists():
             write_sums(path.parent)
 
 

@@ -36,6 +36,7 @@ async def _data(context: Context, rollouts: Rollouts) -> list[tuple[str, Transcr
 
 async def _run(context: Context) -> None:
     config, job, weights = context.config, context.job, context.weights()
+    record = RecordWriter(job.folder, job.run_id)
     if (target := checkpoint_folder(job.folder, "rft")).exists():
         return
     async with open_rollouts(
@@ -56,7 +57,7 @@ async def _run(context: Context) -> None:
                 rollouts=replace(rollouts, journal=Journal.of(config, job.state_folder)),
                 demonstrations=Demonstrations(rollouts.harness, config.harness),
                 first_use=FirstUse(config, rollouts.grader, tasks),
-                record=RecordWriter(job.folder, job.run_id),
+                record=record,
                 checkpoints=checkpoints,
                 data=lambda: _data(context, rollouts),
             ).run()

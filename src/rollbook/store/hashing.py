@@ -34,13 +34,13 @@ def cached_for_file(kind: str, path: Path, compute: Callable[[Path], str]) -> st
     """Return `compute(path)`, remembered until the file is touched."""
     stat = path.stat()
     stamp = [str(path.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns]
-    entry = cache_folder() / kind / value_sha256(stamp)
-    with suppress(OSError):
-        return entry.read_text()
+    entry = cache_folder() / kind / f"{value_sha256(stamp)}.json"
+    with suppress(OSError, ValueError):  # As JSON, an entry that was cut short is no other value.
+        return str(json.loads(entry.read_bytes()))
     value = compute(path)
     if time.time() - stat.st_ctime > _MIN_AGE_SECONDS:
         with suppress(OSError):  # With a read-only cache the answer is slower, and the same.
-            write_text(entry, value)
+            write_text(entry, json.dumps(value))
     return value
 
 
