@@ -64,9 +64,9 @@ test-gpu: .venv/.dev
 bench: .venv/.dev
 	$(BIN)/python -m benchmarks.step $(ARGS)
 
+# ARGS may name faults and scenarios, as in: make faults ARGS="kill game gc"
 faults: .venv/.dev
-	cd tests && ../$(BIN)/python -m faults.kills --kills 50
-	cd tests && ../$(BIN)/python -m faults.kills --kills 10 --full-disk
+	cd tests && ../$(BIN)/python -m faults $(ARGS)
 
 # UPSTREAM holds clones of the data sets' own graders: see tests/upstream/pools.py.
 compare-pools: .venv/.dev

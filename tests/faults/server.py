@@ -13,27 +13,38 @@ import select
 import signal
 import socket
 import sys
+import tempfile
 import traceback
 from pathlib import Path
 
 from faults import moments
+from rollbook.pipeline.job import ALL_STAGES
 
 _PRELOADED = (
     "rollbook.cli.run",
     "rollbook.pipeline.preflight",
-    "rollbook.pipeline.follower",
-    *(f"rollbook.stages.{stage}" for stage in ("tasks", "rft", "train", "archive", "analysis")),
+    *(f"rollbook.stages.{stage}" for stage in ALL_STAGES),
     "snakemake.cli",
     "snakemake.api",
+    "snakemake.workflow",
+    "docutils.core",
+    "requests",
+    "pyarrow.pandas_compat",
+    "snakemake.executors.local",
+    "rollbook.stages.workflow",
     "transformers.models.llama.modeling_llama",
     "transformers.models.auto.modeling_auto",
     "transformers.models.auto.tokenization_auto",
 )
 
 
-def _run(connection):
-    _, descriptors, _, _ = socket.recv_fds(connection, 1, 3)
-    request = json.loads(connection.makefile("rb").readline())
+def _preload(names):
+    for name in names:
+        importlib.import_module(name)
+    gc.freeze()  # Or each fork's first collection would copy every page.
+
+
+def _run(request, descriptors):
     for number, descriptor in enumerate(descriptors):
         os.dup2(descriptor, number)
         os.close(descriptor)
@@ -41,6 +52,7 @@ def _run(connection):
     os.environ.clear()
     os.environ.update(request["env"])
     sys.argv = request["argv"]
+    tempfile.tempdir = None
     moments.watch(sys.argv)
     try:
         runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
@@ -49,10 +61,10 @@ def _run(connection):
     return 0
 
 
-def _child(connection):
+def _child(connection, *request):
     code = 1
     try:
-        code = _run(connection)
+        code = _run(*request)
     except BaseException:
         traceback.print_exc()
     finally:
@@ -66,9 +78,7 @@ def _child(connection):
 
 def serve(address):
     """Until its input closes."""
-    for name in _PRELOADED:
-        importlib.import_module(name)
-    gc.freeze()  # Or each fork's first collection would copy every page.
+    _preload(_PRELOADED)
     children = []
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(address)
@@ -76,9 +86,14 @@ def serve(address):
         print("ready", flush=True)
         while sys.stdin not in select.select([listener, sys.stdin], [], [])[0]:
             with listener.accept()[0] as connection:
+                _, descriptors, _, _ = socket.recv_fds(connection, 1, 3)
+                request = json.loads(connection.makefile("rb").readline())
+                _preload(request["env"]["FAULTS_IMPORTS"].split())
                 if not (child := os.fork()):
                     listener.close()
-                    _child(connection)
+                    _child(connection, request, descriptors)
+                for descriptor in descriptors:
+                    os.close(descriptor)
                 children.append(child)
     for child in children:
         os.kill(child, signal.SIGKILL)

@@ -1,4 +1,4 @@
-"""Hands `python -m` of the driver, Snakemake and each job to the fork server, and stands in for it.
+"""Hands each `python -m` of rollbook and its tools to the fork server, and stands in for it.
 
 Python imports this at start-up when its folder is on PYTHONPATH.
 """
@@ -6,7 +6,10 @@ Python imports this at start-up when its folder is on PYTHONPATH.
 import os
 import sys
 
-_MODULES = ("rollbook", "snakemake", "rollbook.pipeline.running.execute")
+_MODULES = (
+    *("rollbook", "snakemake", "dvc"),
+    *("rollbook.pipeline.running.execute", "rollbook.pipeline.follower"),
+)
 
 
 def _stand_in(argv):
@@ -15,7 +18,7 @@ def _stand_in(argv):
     import socket
 
     with socket.socket(socket.AF_UNIX) as server:
-        server.connect(os.environ["KILLS_SERVER"])
+        server.connect(os.environ["FAULTS_SERVER"])
         socket.send_fds(server, [b"\0"], [0, 1, 2])
         request = {"argv": argv, "cwd": os.getcwd(), "env": dict(os.environ)}  # noqa: PTH109
         server.sendall(json.dumps(request).encode() + b"\n")
@@ -24,7 +27,7 @@ def _stand_in(argv):
     os.kill(os.getpid(), signal.SIGKILL)  # As the real process was.
 
 
-if "KILLS_SERVER" in os.environ and "-m" in sys.orig_argv[:3]:
+if "FAULTS_SERVER" in os.environ and "-m" in sys.orig_argv[:3]:
     _argv = sys.orig_argv[sys.orig_argv.index("-m") + 1 :]
     if _argv[0] in _MODULES:
         _stand_in(_argv)
