@@ -65,7 +65,7 @@ def tracked(project):
             ).fetchall()
             for table, columns in tables.items()
         ]
-    reports = sorted(map(file_sha256, project.glob("mlruns/**/report.html")))
+    reports = set(map(file_sha256, project.glob("mlruns/**/report.html")))
     return [*map(sorted, rows), reports]
 
 
