@@ -3,10 +3,11 @@
 from pathlib import Path
 from typing import Any
 
-import yaml
+from dvc.utils import serialize  # type: ignore[import-untyped]
 
 from rollbook.config.bundle import bundled
 from rollbook.errors import InputError
+from rollbook.files.text import MAX_BYTES, read_text
 from rollbook.pipeline.job import ALL_STAGES, RESULTS
 from rollbook.pipeline.project.create import PLOT_TEMPLATE
 from rollbook.pipeline.project.versioning import (
@@ -21,10 +22,12 @@ _LOCK, _IGNORE = Path("dvc.lock"), Path(".dvcignore")
 
 
 def _load(path: Path) -> dict[str, Any]:
+    """Read as DVC does, in YAML 1.2. Under 1.1 a user's `no` would become false, and `010` 8."""
     try:
-        content = yaml.safe_load(path.read_bytes()) or {}
-    except (OSError, yaml.YAMLError) as error:
-        raise InputError(f"{path}: cannot be read: {' '.join(str(error).split())}") from error
+        content = serialize.parse_yaml_for_update(read_text(path, MAX_BYTES), path)
+    except (serialize.ParseError, RecursionError) as error:
+        cause = " ".join(str(error.__cause__ or error).split())
+        raise InputError(f"{path}: cannot be read: {cause}") from error
     if not isinstance(content, dict) or not isinstance(content.get("stages", {}), dict):
         raise InputError(f"{path}: it has no mapping of stages")
     return content
@@ -38,8 +41,8 @@ def _pipeline(old: dict[str, Any], replaced: list[str]) -> str:
         return bundled("dvc.yaml").read_text(encoding="utf-8")
     if taken := sorted(own.keys() & new["stages"].keys()):
         raise InputError(f"{DVC_YAML}: rollbook needs the stage name {taken[0]}; rename yours")
-    merged = {"stages": new["stages"] | own, "plots": [*new["plots"], *old.get("plots", ())]}
-    return yaml.safe_dump(old | merged, sort_keys=False, allow_unicode=True)
+    merged = {"stages": {**new["stages"], **own}, "plots": [*new["plots"], *old.get("plots", ())]}
+    return str(serialize.dumps_yaml({**old, **merged}))
 
 
 def _lock(replaced: list[str]) -> str:
@@ -48,7 +51,7 @@ def _lock(replaced: list[str]) -> str:
     stages = lock.setdefault("stages", {})
     moved = {str(RESULTS / stage): str(SNAPSHOT / stage) for stage in ALL_STAGES}
     outs = [
-        out | {"path": moved[out["path"]]}
+        {**out, "path": moved[out["path"]]}
         for name in replaced
         for out in stages.pop(name, {}).get("outs", ())
         if out["path"] in moved
@@ -56,7 +59,7 @@ def _lock(replaced: list[str]) -> str:
     if outs:
         ((name, stage),) = _load(bundled("dvc.yaml"))["stages"].items()
         stages[name] = {"cmd": stage["cmd"], "outs": outs}
-    return yaml.safe_dump(lock, sort_keys=False, allow_unicode=True)
+    return str(serialize.dumps_yaml(lock))
 
 
 def upgrade_project() -> list[Path]:
