@@ -6,6 +6,7 @@ import tracemalloc
 
 import pytest
 from support.maths import write_rows
+from support.projects import call, environment
 
 from rollbook.cli.main import main
 from rollbook.config.compose import compose
@@ -126,3 +127,12 @@ def test_a_line_of_a_gibibyte_is_refused_in_a_fraction_of_that(save, refusal, na
         tracemalloc.stop()
     assert re.search(f"{name}.*than the limit of 134,217,728", said)
     assert peak < 300 << 20
+
+
+def test_a_file_within_the_limits_that_outgrows_memory_gets_one_line(save):
+    rows = gzip.compress(b'{"question": "%s", "answer": 1},\n' % (b"a" * (1 << 20))) * 1024
+    path = save("pool.json.gz", gzip.compress(b"[\n") + rows + gzip.compress(b"{}]"))
+    capped = ("sh", "-c", 'ulimit -d 700000; exec "$@"', "sh", "rollbook")
+    env = environment(OPENBLAS_NUM_THREADS="1")  # Each thread's buffer would count.
+    done = call(".", *capped, "pool", f"tasks.path={path.name}", code=1, env=env)
+    assert done.stderr.splitlines()[-1].startswith("error: out of memory")

@@ -96,6 +96,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     except OSError as error:
         print(f"error: {error}", file=sys.stderr)
         return 1
+    except MemoryError:
+        print("error: out of memory; split the input, or allow more", file=sys.stderr)
+        return 1
     except KeyboardInterrupt:
         return 130
     return 0

@@ -24,6 +24,8 @@ def parquet_rows(data: bytes, file: str) -> Iterator[Row]:
         values = (value for batch in batches for value in batch.to_pylist(maps_as_pydicts="strict"))
         for number, value in enumerate(values, 1):
             yield Row.of(file, f"row {number}", value)
+    except MemoryError:  # Arrow's is also an ArrowException, but says nothing of the file.
+        raise
     except (pa.ArrowException, OSError, ValueError, OverflowError, KeyError) as error:
         cause = " ".join(str(error).split())
         raise InputError(f"{file}: the Parquet data is damaged or cut short: {cause}") from error
