@@ -287,6 +287,13 @@ def test_a_sheets_units_and_totals_are_no_tasks(line, cause):
         pool("games.csv", f"instance_id,prompt,secret\na,Go,1\nb,Go,2\nc,Go,3\n{line}\n")
 
 
+@pytest.mark.parametrize("cell", ['[""4"", ""6""]', "['4', '6']", "[4, 6]"])
+def test_a_sheet_holds_a_demonstration_as_json_or_as_pandas_saves_it(cell):
+    rows = "".join(f'{name},{name},"{cell}"\n' for name in "abcd")
+    tasks = pool("games.csv", f"instance_id,secret,demonstration\n{rows}").tasks
+    assert {task.spec.demonstration for task in tasks} == {("4", "6")}
+
+
 def test_a_reward_of_ones_own_takes_the_place_of_the_steps():
     task = game_task(secret=4)
     write_module(

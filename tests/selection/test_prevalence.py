@@ -126,7 +126,7 @@ def test_labels_of_ones_own_must_cover_the_holdout(selection, tmp_path, capsys):
 
 def test_labels_are_read_as_a_spreadsheet_saves_them(selection, tmp_path, capsys):
     holdout = [row for row in table(selection, "selected") if row["is_random_holdout"]]
-    cells = [("Yes", "2.5"), ("no", "NaN"), ("", "n/a"), ("NO", "0")] * 20
+    cells = [("Yes", "1,200.5"), ("no", "NaN"), ("", "n/a"), ("NO", "\u22123")] * 20
     lines = [
         f"{row['run_id']}; {row['group_id']}; {loops}; {score}"
         for row, (loops, score) in zip(holdout, cells, strict=True)

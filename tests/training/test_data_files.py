@@ -4,6 +4,7 @@ import csv
 import json
 from collections import Counter
 
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -70,7 +71,8 @@ def test_parquet_and_a_spreadsheet_read_as_json_does(tmp_path):
     pq.write_table(pa.Table.from_pylist([row]), tmp_path / "chat.parquet")
     with (tmp_path / "chat.csv").open("w", encoding="utf-8-sig", newline="") as file:
         csv.writer(file).writerows([row, map(json.dumps, row.values())])
-    for name in ("chat.parquet", "chat.csv"):
+    pd.DataFrame([row]).to_csv(tmp_path / "pandas.csv")
+    for name in ("chat.parquet", "chat.csv", "pandas.csv"):
         (example,) = read(tmp_path / name)
         assert example.messages == EXPECTED
         assert example.tools == [{"type": "function", "function": {"name": "f"}}]
@@ -95,6 +97,7 @@ def test_a_row_that_is_marked_unsolved_is_left_out(tmp_path):
     ("row", "cause"),
     [
         ({"conversations": [ASK, SAY]}, r"messages is missing or empty; its fields are \['conv"),
+        ({"messages": "Where? Here."}, "messages: it is text that is not valid JSON"),
         ({"messages": [ASK]}, "messages has no reply"),
         ({"messages": [ASK, SAY | {"weight": 0}]}, "messages has no reply"),
         ({"messages": [SAY]}, "messages starts with the assistant's reply"),

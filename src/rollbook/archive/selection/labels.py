@@ -6,6 +6,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from rollbook.errors import InputError
+from rollbook.files.numerals import plain_characters, tidy_number
 from rollbook.files.rows.read import read_rows
 from rollbook.files.rows.row import InvalidRowError, as_text
 
@@ -15,12 +16,17 @@ _FLAGS = {"true": True, "yes": True, "false": False, "no": False}
 _UNKNOWN = ("nan", "n/a", "#n/a", "na", "null")  # In SQL a NaN would be above every number.
 
 
+def _number(text: str) -> float:
+    """Without a point, a comma may be a decimal mark, so `1,200` stays text."""
+    return float(tidy_number(text) if "." in text else plain_characters(text))
+
+
 def _typed(texts: list[str | None]) -> pa.Array:
     known = [None if text is None or text.lower() in _UNKNOWN else text for text in texts]
     with suppress(KeyError):
         return pa.array([text and _FLAGS[text.lower()] for text in known], pa.bool_())
     with suppress(ValueError):
-        return pa.array([text and float(text) for text in known], pa.float64())
+        return pa.array([text and _number(text) for text in known], pa.float64())
     return pa.array(known, pa.string())
 
 

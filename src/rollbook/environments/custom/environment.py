@@ -1,6 +1,5 @@
 """A user's class as an environment: any row is a task, and the class gives it its meaning."""
 
-import json
 import re
 from collections.abc import Hashable, Sequence
 from pathlib import Path
@@ -12,7 +11,7 @@ from rollbook.environments.custom.attempt import CustomAttempt
 from rollbook.environments.custom.definition import Definition
 from rollbook.environments.custom.grader import StepsGrader
 from rollbook.environments.protocol import Environment, Headers, Reader, SandboxNeed
-from rollbook.files.json_values import UNREADABLE
+from rollbook.files.rows.cells import unpacked
 from rollbook.files.rows.row import ID_COLUMNS, InvalidRowError, Row, as_text, own_id
 from rollbook.grading.protocol import Grader, Submission
 from rollbook.record.task import CustomSpec, Task
@@ -23,16 +22,11 @@ _FOOTER = re.compile(r"((grand )?totals?|sum):?|```", re.IGNORECASE)
 
 
 def _demonstration(row: Row) -> tuple[str, ...]:
-    replies = row.get("demonstration")
-    try:
-        if isinstance(replies, str):  # A spreadsheet's cell holds the list as JSON.
-            replies = json.loads(replies) if replies.strip() else None
-        if not isinstance(replies, list | tuple | None):
-            raise ValueError
-    except UNREADABLE as error:
-        raise InvalidRowError(
-            'demonstration must be a list of replies, as in ["4", "6"]'
-        ) from error
+    replies = unpacked(row.get("demonstration"))
+    if isinstance(replies, str):
+        replies = replies.strip() or None
+    if not isinstance(replies, list | tuple | None):
+        raise InvalidRowError('demonstration must be a list of replies, as in ["4", "6"]')
     return tuple(as_text(reply, "a reply of demonstration") or "" for reply in replies or ())
 
 

@@ -20,9 +20,12 @@ from rollbook.record.episode import CALLS_IN_CONTENT, Message, Tool
 
 def _decoded(value: object) -> object:
     """Parquet files and spreadsheets hold nested values as JSON text."""
-    if isinstance(value, str):
+    if not isinstance(value, str):
+        return value
+    try:
         return whole_json(value) if value.strip() else None
-    return value
+    except ValueError as error:
+        raise ValueError("it is text that is not valid JSON") from error
 
 
 def _in_function(value: object) -> object:

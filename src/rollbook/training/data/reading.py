@@ -11,6 +11,7 @@ from typing import Any
 import duckdb
 
 from rollbook.errors import InputError
+from rollbook.files.rows.cells import unpacked
 from rollbook.files.rows.read import read_rows
 from rollbook.files.rows.row import InvalidRowError, Row, own_id
 from rollbook.files.text import MAX_BYTES, opened
@@ -70,7 +71,8 @@ def _of_row(row: Row, is_parquet: bool) -> Example | None:
     if verdict not in ("true", "yes", "1", "1.0"):
         raise InvalidRowError(f"resolved is {verdict!r}, and must be true or false")
     tools = row.get("tools") or row.get("functions")
-    given = [row.get("messages"), None if tools != tools else tools]  # pandas writes NaN for none.
+    tools = None if tools != tools else tools  # pandas writes NaN for none.
+    given = [unpacked(cell) if row.delimiter else cell for cell in (row.get("messages"), tools)]
     # Parquet gives each call the arguments of all the others, as nulls.
     return Example(
         row.place, *read_chat(*(_without_nulls(given) if is_parquet else given)), own_id(row)

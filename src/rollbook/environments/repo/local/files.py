@@ -12,9 +12,10 @@ from functools import cache
 from pathlib import Path
 
 from rollbook.environments.repo.local.trees import Source, Tree, find_commit, read_tree
-from rollbook.environments.repo.swe.fields import unpacked, unwrapped
+from rollbook.environments.repo.swe.fields import unwrapped
 from rollbook.environments.repo.swe.own_parsers import named_parser, parser_sha256
 from rollbook.errors import InputError
+from rollbook.files.rows.cells import unpacked
 from rollbook.files.rows.row import InvalidRowError, Row, as_text
 from rollbook.plugins import is_plugin
 from rollbook.store.atomic import write_text
