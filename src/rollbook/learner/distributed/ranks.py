@@ -91,6 +91,8 @@ class _Rank:
     def open(self, build: Callable[[], Learner], on_gpus: bool, threads: int) -> None:
         self.learner, self._weights = None, iter(())
         gc.collect()
+        if dist.get_rank():  # It now holds only libraries, which no later collection need walk.
+            gc.freeze()
         torch.set_num_threads(threads)  # It decides how sums are split, and so the last bits.
         with together():
             self._gpu = _own_gpu() if on_gpus else None
