@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import shutil
 import sys
@@ -7,6 +8,8 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 from support.models import save_tiny_model
+
+from rollbook.pipeline.running.imports import uncollected
 
 # Tests run side by side, and a waiting thread that spins would take the core from the other.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
@@ -20,6 +23,28 @@ settings.load_profile("seeded")
 collect_ignore = ["cluster"]  # Each folder there has a set-up of its own: see `make test-cluster`.
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    with uncollected():
+        return (yield)
+
+
+def pytest_itemcollected(item):
+    """Whatever needs a container engine is slow. Some tests ask for theirs by its `kind`."""
+    kind = item.callspec.params.get("kind") if hasattr(item, "callspec") else None
+    has_engine = {"podman_storage", "apptainer_cache"}.intersection(item.fixturenames)
+    if has_engine or kind in ("podman", "apptainer"):
+        item.add_marker("slow")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_protocol(item):
+    """What outlives a test is mostly libraries, and each full collection would walk them again."""
+    if not item.get_closest_marker("gpu"):  # A frozen learner would never free its GPU.
+        gc.collect()
+        gc.freeze()
+
+
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu"):
         import torch
@@ -27,6 +52,14 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available() and not (REHEARSAL and "device" in item.fixturenames):
             pytest.skip("needs a GPU, and torch sees none")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _no_waiting_for_the_disk():
+    """Only a power cut could tell. The programs that tests start still flush."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "fsync", lambda descriptor: None)
+        yield
 
 
 @pytest.fixture(autouse=True)

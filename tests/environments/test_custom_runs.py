@@ -20,6 +20,8 @@ from rollbook.record.writer import RecordWriter
 from rollbook.store.fingerprint import plugin_fingerprint
 from rollbook.store.manifest import read_manifest
 
+pytestmark = pytest.mark.slow
+
 GAME = """
 import random
 

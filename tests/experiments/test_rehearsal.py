@@ -19,6 +19,7 @@ from rollbook.doctor.shape import read_shape
 GIB = 2**30
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_the_peak_is_within_a_fifth_of_a_real_runs(tmp_path):
     """Weights and moments fill the first run, and a long row's activations the second."""

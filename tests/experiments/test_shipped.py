@@ -57,6 +57,7 @@ def test_nodes_and_gpus_of_each_stage(name, stages):
     assert asked == stages | dict.fromkeys(("tasks", "grade", "archive", "analysis"), (1, 0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "nodes", "gpus"), [("combo2", 8, 8), ("swe_8nodes", 8, 8), ("workspace_lora", 1, 2)]
 )
@@ -127,6 +128,7 @@ def check_run(plan):
     return train
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "smaller"),
     [("combo2", ["rft.tasks_per_round=1", "rft.samples=6"]), ("swe_8nodes", [])],

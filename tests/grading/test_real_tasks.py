@@ -19,7 +19,7 @@ from rollbook.environments.repo.swe.patches import file_diffs, touched
 from rollbook.store.hashing import cache_folder, value_sha256
 from rollbook.tasks.pool import read_tasks
 
-pytestmark = pytest.mark.xdist_group("real-tasks")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("real-tasks")]
 
 # The release, and the number of fail-to-pass and of pass-to-pass tests.
 SOUND = {

@@ -18,6 +18,8 @@ from rollbook.store.lock import exclusive
 from rollbook.store.manifest import read_manifest
 from rollbook.training import loop
 
+pytestmark = pytest.mark.slow
+
 
 def listed(rollbook, *words, kind="result"):
     return {Path(item["path"]) for item in rollbook("gc", *words) if item["kind"] == kind}

@@ -358,6 +358,7 @@ def test_a_fault_on_one_rank_is_raised_and_the_ranks_go_on(tiny_model, tmp_path)
     assert learner.weights_sha256() == checkpoint_sha256(tiny_model)
 
 
+@pytest.mark.slow
 def test_the_chain_resumes_and_replays_on_two_ranks(toy, toy_rft, capsys):
     (start,) = toy_rft.glob("rft/*/checkpoints/rft")
     settings = ["learner=fsdp", "learner.ranks=2", f"model.name={start}", "train.eps=1e-4"]

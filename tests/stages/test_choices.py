@@ -20,6 +20,8 @@ from rollbook.sandbox.processes import ProcessChannel
 from rollbook.store.hashing import value_sha256
 from rollbook.training import loop
 
+pytestmark = pytest.mark.slow
+
 SMALL = ("rft.enabled=false", "tasks.validation=none", "eval.base=false", "eval.limit=1")
 AUTO = (*SMALL, "model.precision=auto", "train.steps=2", "harness.max_turn_tokens=3")
 

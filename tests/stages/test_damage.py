@@ -20,7 +20,7 @@ from rollbook.rollout.rollouts import Rollouts
 from rollbook.stages import grade
 from rollbook.training import loop, rft
 
-pytestmark = pytest.mark.usefixtures("warm_toy")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("warm_toy")]
 
 RUN = ["train.steps=4", "train.checkpoint.interval=1", "eval.interval=3"]
 

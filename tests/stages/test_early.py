@@ -18,6 +18,8 @@ from rollbook.pipeline.state import assess
 from rollbook.tracking.store import connect
 from rollbook.training.loop import Trainer
 
+pytestmark = pytest.mark.slow
+
 SETTINGS = ("train.steps=3", "eval.interval=1", "eval.base=false", "eval.skip_first_step=true")
 
 

@@ -25,6 +25,8 @@ from rollbook.pipeline.running.execute import execute
 from rollbook.sampler.openai import client
 from rollbook.tasks.pool import load_pool
 
+pytestmark = pytest.mark.slow
+
 EVAL = ("eval", "experiment=toy", "tasks.limit=24")
 ONLY = ("eval.only=true", "tasks.heldout=all")
 
@@ -217,7 +219,6 @@ def test_the_guide_compares_two_checkpoints(toy_rft, capsys):
     assert len(printed(capsys, "compare", *archives)["contrasts"]) == 1
 
 
-@pytest.mark.slow
 def test_the_guide_evaluates_an_endpoint_and_stores_no_key(tmp_path, capsys):
     """It departs from the guide in its port, and in taking two tasks."""
     key = "k3y-of-this-test"

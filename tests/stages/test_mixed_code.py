@@ -13,6 +13,8 @@ from rollbook.pipeline import code
 from rollbook.store.manifest import read_manifest
 from rollbook.training import loop
 
+pytestmark = pytest.mark.slow
+
 SMALL = ("rft.enabled=false", "tasks.validation=none", "eval.base=false", "eval.limit=1", REWARD)
 SOURCE = """\
 import zlib

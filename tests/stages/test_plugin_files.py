@@ -21,7 +21,7 @@ from rollbook.pipeline.running.execute import execute
 from rollbook.pipeline.slurm.snapshot import take_snapshot
 from rollbook.store.manifest import read_manifest
 
-pytestmark = pytest.mark.usefixtures("project")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("project")]
 PAYS = "def reward(task, given):\n    return bool(given.response) * {}\n"
 
 

@@ -10,7 +10,7 @@ from support.stops import calls, digest, flip_a_bit
 from rollbook.pipeline.state import assess
 from rollbook.stages import dump, grade
 
-pytestmark = pytest.mark.usefixtures("warm_toy")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("warm_toy")]
 
 EACH_STEP = ("eval.interval=1", "eval.base=false", "eval.skip_first_step=true")
 

@@ -37,6 +37,7 @@ def test_dvc_has_every_stage():
     assert {f".rollbook/dvc/{stage}" for stage in ALL_STAGES} <= {p for out in outs for p in out}
 
 
+@pytest.mark.slow
 def test_new_windows_rerun_only_the_selection_under_snakemake(toy):
     run_here(*ARMS, TARGET)
     before = manifests(toy)

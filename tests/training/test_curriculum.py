@@ -68,6 +68,7 @@ def small(toy, toy_rft):
     return ["model.name=warm", "rft.enabled=false", "tasks.limit=8", "train.steps=4"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lag", [pytest.param(0, marks=pytest.mark.thorough), 1])
 def test_a_run_repeats_resumes_and_replays(small, lag):
     settings = [*small, ON, f"{LAG}={lag}", "algorithm.dynamic_sampling.max_draws_factor=1.5"]
@@ -97,6 +98,7 @@ def test_an_eager_run_takes_its_journal_back_whatever_it_has_learnt_since(small)
     assert kept.isdisjoint(slot.episode_id for _, _, slot in plays)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lag", [0, 1])
 def test_with_run_ahead_timing_has_no_say_in_the_draws(tmp_path, tiny_model, monkeypatch, lag):
     monkeypatch.chdir(tmp_path)

@@ -24,6 +24,8 @@ from rollbook.pipeline.running.execute import execute
 from rollbook.tasks.pool import load_pool
 from rollbook.training import rft
 
+pytestmark = pytest.mark.slow
+
 DATA = ("rft.data=chats.jsonl", "rft.rounds=0", "rft.batch_size=4")
 TOKENS = "SELECT token_ids, loss_mask FROM segments ORDER BY ALL"
 

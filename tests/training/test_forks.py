@@ -14,7 +14,7 @@ from rollbook.store.manifest import read_manifest
 from rollbook.training import loop
 from rollbook.training.state import TrainState
 
-pytestmark = pytest.mark.usefixtures("warm_toy")
+pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("warm_toy")]
 
 BOTH = ["arms=[main,late]", "train.steps=4"]
 

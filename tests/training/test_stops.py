@@ -17,6 +17,8 @@ from rollbook.model.hashing import checkpoint_sha256
 from rollbook.rollout.schedules.base import Schedule
 from rollbook.store.manifest import read_manifest
 
+pytestmark = pytest.mark.slow
+
 FROM_RFT = ["rft.enabled=false", "model.name=start"]
 REWARD = """\
 import os

@@ -23,6 +23,8 @@ from rollbook.record.reader import open_record
 from rollbook.rollout.rollouts import Rollouts
 from rollbook.training.teacher.local import LocalTeacher
 
+pytestmark = pytest.mark.slow
+
 KEY = "algorithm.distillation"
 TAUGHT = f"{KEY}.teacher=teacher"
 
