@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from operator import add
@@ -105,10 +106,12 @@ def read_scores(
     )
     scores: Scores = {arm.name: {} for arm in arms}
     repositories = _repositories(record)
+    users = defaultdict(list)
     for arm in arms:
-        for row in rows:
-            if row["run_id"] not in arm.runs:
-                continue
+        for run_id in arm.runs:
+            users[run_id].append(arm)
+    for row in rows:
+        for arm in users[row["run_id"]]:
             evaluation = scores[arm.name].setdefault(
                 row["checkpoint"], Evaluation(repositories=repositories)
             )
