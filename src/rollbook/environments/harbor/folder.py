@@ -34,7 +34,7 @@ _LFS_POINTER = b"version https://git-lfs."
 _GIT_CONFIG = re.compile(r"(.*/)?\.git/(modules/.*/)?config")
 _CREDENTIAL = re.compile(rb"https?://[^/\s]+@|extraheader|password", re.IGNORECASE)
 # Benchmarks open their instructions with a marker against leaks, which is not meant for the model.
-_CANARY = re.compile(r"\A(?:[ \t]*(?:<!--.*canary.*-->|#.*canary.*)[ \t]*\n)+", re.IGNORECASE)
+_CANARY = re.compile(r"\A(?:(?=.*canary)[ \t]*(?:<!--.*-->|#.*)[ \t]*\n)+", re.IGNORECASE)
 
 
 def read_task(folder: Path, name: str, config: HarborConfig) -> Task:
