@@ -27,11 +27,11 @@ from rollbook.pipeline.plan import make_plan
 from rollbook.training.teacher.identity import teacher_folder
 
 SETTINGS = [
-    *("experiment=blank", "tasks.path=pool.jsonl", "tasks.heldout_size=40", "rft.enabled=false"),
+    *("experiment=blank", "tasks.path=pool.jsonl", "tasks.heldout_size=64", "rft.enabled=false"),
     "algorithm.distillation.teacher=HuggingFaceTB/SmolLM2-360M-Instruct",
     "algorithm.distillation.revision=a10cc1512eabd3dde888204e902eca88bddb4951",
     *("algorithm.distillation.alone=true", "harness.max_turn_tokens=24", "model.precision=fp32"),
-    *("train.steps=16", "train.groups_per_step=6", "train.group_size=2", "train.lr=2e-5"),
+    *("train.steps=32", "train.groups_per_step=12", "train.group_size=2", "train.lr=1e-5"),
     *("train.checkpoint.at_end=false", "eval.samples=1", "tracking.enabled=false"),
 ]
 NAMES = ("Ann", "Bo", "Chen", "Dara", "Eli", "Farah", "Gus", "Hana")
