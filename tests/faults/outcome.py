@@ -76,10 +76,11 @@ def sound_work(project):
     """
     marks = {}
     for pattern in _SOUND:
-        with suppress(FileNotFoundError, DamagedError):  # A job may have outlived its driver.
+        with suppress(FileNotFoundError):  # A job may have outlived its driver.
             for path in project.glob(f"results/*/[!.]*/{pattern}"):
-                mark = read_manifest(path) if path.name == MANIFEST else path.stat().st_mtime_ns
-                marks[str(path.relative_to(project))] = mark
+                with suppress(DamagedError):
+                    mark = read_manifest(path) if path.name == MANIFEST else path.stat().st_mtime_ns
+                    marks[str(path.relative_to(project))] = mark
     return marks
 
 
