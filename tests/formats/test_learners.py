@@ -8,7 +8,7 @@ from support.learners import plain_model
 
 from rollbook.learner.distributed import ranks
 
-pytestmark = pytest.mark.xdist_group("fsdp")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("fsdp")]
 
 
 @pytest.fixture(scope="module", autouse=True)

@@ -25,6 +25,8 @@ from rollbook.rollout import rollouts
 from rollbook.sampler.protocol import Completion
 from rollbook.sandbox.local.supervised import SupervisedSandbox
 
+pytestmark = pytest.mark.slow
+
 EXPERIMENT = """\
 # @package _global_
 defaults: [toy, _self_]

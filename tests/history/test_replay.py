@@ -11,6 +11,8 @@ from support.stops import LAG, flip_a_bit, stopped_at, train
 from rollbook.model.hashing import checkpoint_sha256
 from rollbook.training import loop
 
+pytestmark = pytest.mark.slow
+
 
 def delete_checkpoints():
     for folder in (*Path("results").glob("*/*/checkpoints"), Path(".rollbook")):

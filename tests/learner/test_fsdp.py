@@ -53,7 +53,7 @@ from rollbook.sampler.vllm.model import Model
 from rollbook.training import loop
 from rollbook.training.state import Phase, TrainState
 
-pytestmark = pytest.mark.xdist_group("fsdp")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("fsdp")]
 
 ROWS = branching_rows(3, count=7, turn=10)
 LORA = {"rank": 3}  # Which two ranks cannot halve.

@@ -22,6 +22,8 @@ from rollbook.stages import dump, grade
 from rollbook.store.lock import exclusive
 from rollbook.store.manifest import read_manifest
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory, tiny_model):

@@ -19,7 +19,7 @@ from rollbook.analysis.viewer.pages import create_app
 from rollbook.analysis.viewer.server import address, listen
 from rollbook.cli.main import main
 
-pytestmark = pytest.mark.xdist_group("browser")
+pytestmark = [pytest.mark.slow, pytest.mark.xdist_group("browser")]
 
 OFFLINE = (
     *("--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"),

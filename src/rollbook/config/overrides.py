@@ -16,7 +16,6 @@ from rollbook.config.validation import takes_text
 from rollbook.errors import InputError
 from rollbook.files.nesting import TOO_DEEP, containers, leaves
 from rollbook.files.text import read_text
-from rollbook.progress import log
 
 PARAMS = Path("params.yaml")
 
@@ -115,6 +114,5 @@ def with_params(overrides: Sequence[str]) -> list[str]:
     if not _names_an_experiment(rest):
         given = {o.key_or_group: o.value() for o in map(parse, rest) if not o.is_delete()}
         if name := in_place_of_the_demo(given):
-            log.info("taking experiment=%s, as the demo fits only its own tasks and model", name)
             return [f"experiment={name}", *rest]
     return [*stored, *overrides]
