@@ -16,8 +16,10 @@ from rollbook.store.hashing import value_sha256
 
 _SECONDS = 300
 # Tuned for AMD, GCC would split the products of a running sum from their additions.
-_FLAGS = ("-O2", "-march=native", "--param=avoid-fma-max-bits=0", "-fno-strict-aliasing")
-_LIBRARY = ("-std=gnu++17", "-fopenmp", "-shared", "-fPIC")
+_FLAGS = (
+    *("-O2", "-march=native", "--param=avoid-fma-max-bits=0", "-fno-strict-aliasing"),
+    *("-std=gnu++17", "-fopenmp", "-shared", "-fPIC"),
+)
 
 
 def has_products(dtype: torch.dtype) -> bool:
@@ -34,7 +36,7 @@ def build(name: str, **constants: int) -> ctypes.CDLL | None:
     defined = [f"-D{key}={value:d}" for key, value in constants.items()]
     source = str(Path(__file__).with_name(f"{name}.cpp"))
     try:
-        return ctypes.CDLL(str(_library(name, [*_FLAGS, *_LIBRARY, *defined, source])))
+        return ctypes.CDLL(str(_library(name, [*_FLAGS, *defined, source])))
     except OSError as error:
         log.warning("%s.cpp gives way to slower kernels, as its build failed: %.200s", name, error)
         note_kernels("eager")
