@@ -98,12 +98,12 @@ def main() -> None:
             events = profiler.profiler.kineto_results.events()
             print(_describe(events, {"sampling": sampling, "learning": learning}))
             print(f"{'sync and record':32} {seconds - sampling - learning:6.1f} s")
-            raise SystemExit
 
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         model = model_of(workload, Path(folder))
         turn, threads = ThirdStep(), torch.get_num_threads()
-        train(turn, workload=workload, model=model, folder=Path(folder), threads=threads, steps=3)
+        # It plans one step more than it is asked for.
+        train(turn, workload=workload, model=model, folder=Path(folder), threads=threads, steps=2)
 
 
 if __name__ == "__main__":
