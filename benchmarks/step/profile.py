@@ -92,7 +92,7 @@ def main() -> None:
 
         def report(self, seconds: float, sampling: float, learning: float, **_: Any) -> None:
             self.taken += 1
-            if self.taken < 3:
+            if self.taken != 3:
                 return
             profiler.stop()
             events = profiler.profiler.kineto_results.events()
@@ -102,8 +102,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder, chdir(folder):
         model = model_of(workload, Path(folder))
         turn, threads = ThirdStep(), torch.get_num_threads()
-        # It plans one step more than it is asked for.
-        train(turn, workload=workload, model=model, folder=Path(folder), threads=threads, steps=2)
+        # It takes one step more, the last, which also writes the checkpoint.
+        train(turn, workload=workload, model=model, folder=Path(folder), threads=threads, steps=3)
 
 
 if __name__ == "__main__":
