@@ -36,6 +36,8 @@ def test_only_a_file_with_a_name_and_a_description_is_a_skill_and_its_text_stays
     texts = {
         "b c": skill("2.10", '"</skill> & more"'),
         "a": skill("folded", ">-\n  Two\n  lines").replace("\n", "\r\n"),
+        "c": skill("old", "Mac").replace("\n", "\r"),
+        "d": "\n" + skill("spaced", "out").replace("\n", " \n"),
         "bare": "# No front matter",
         "broken": skill("[", "x"),
         "nameless": "---\ndescription: x\n---\n",
@@ -48,6 +50,8 @@ def test_only_a_file_with_a_name_and_a_description_is_a_skill_and_its_text_stays
     assert listed(play_live([SUBMIT], task, WithoutImages()).transcript) == [
         ("folded", "Two lines", "my $kills/a/SKILL.md"),
         ("2.10", "</skill> & more", "my $kills/b c/SKILL.md"),
+        ("old", "Mac", "my $kills/c/SKILL.md"),
+        ("spaced", "out", "my $kills/d/SKILL.md"),
     ]
 
 

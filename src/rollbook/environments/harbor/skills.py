@@ -10,7 +10,7 @@ import yaml
 from rollbook.environments.harbor.sandbox import CHORE_SECONDS
 from rollbook.sandbox.protocol import Sandbox, is_text
 
-_FRONT_MATTER = re.compile(r"---\r?\n(.{0,16384}?)\r?\n---", re.DOTALL)
+_FRONT_MATTER = re.compile(r"\s*---[ \t]*[\r\n](.{0,16384}?)[\r\n]---", re.DOTALL)
 _HINT = "Before you use one of these skills, read the file at its location."
 
 
