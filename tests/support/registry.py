@@ -28,6 +28,7 @@ class Registry(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.files = {"/v2/": b"{}"}
         self.requests = []
+        self.before_layer = lambda: None
 
     def publish(self, name):
         """The image without Python, under a name that its variable IMAGE also holds."""
@@ -59,6 +60,8 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         self.server.requests.append(self.path)
         body = self.server.files.get(self.path, b"")
+        if self.path.endswith(_digest(_layer())):
+            self.server.before_layer()
         self.send_response(200 if body else 404)
         self.send_header("Content-Type", f"{_OCI}.manifest.v1+json")
         self.send_header("Content-Length", str(len(body)))

@@ -16,4 +16,4 @@ def arguments(parser: argparse.ArgumentParser) -> None:
 def main(args: argparse.Namespace) -> None:
     arms = compose(with_params(args.overrides)).arms.values()
     for arm in {(a.tasks.model_dump_json(), a.sandbox): a for a in arms}.values():
-        log.info("sandboxes are prepared for %d tasks", fetch_images(arm))
+        log.info("tasks whose sandboxes are prepared: %d", fetch_images(arm))

@@ -48,7 +48,7 @@ class ApptainerSandboxes(Containers):
         await call([self._program, "version"], self._config.call_timeout)
 
     async def find(self, name: str) -> Stored | None:
-        with suppress(FileNotFoundError):
+        with suppress(FileNotFoundError, ValueError):
             return Stored(name, int((self._folder(name) / "size").read_text()))
         return None
 
@@ -62,6 +62,7 @@ class ApptainerSandboxes(Containers):
             command = ["build", *options, str(unfinished / "root"), f"docker://{image.name}"]
             await call([self._program, *command], self._config.image_timeout)
             (unfinished / "size").write_text(str(await asyncio.to_thread(_size, unfinished)))
+            await _delete(target)  # It is there only if it was damaged.
             unfinished.rename(target)
         except OSError as error:
             raise SandboxError(f"cannot write to the image cache: {error}") from error
