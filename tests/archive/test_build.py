@@ -112,7 +112,6 @@ def test_a_rebuild_elsewhere_and_in_another_order_has_the_same_bytes(archive, sw
     assert contents(again) == contents(archive)
 
 
-@pytest.mark.skipif(not shutil.which("sha256sum"), reason="needs sha256sum")
 def test_a_build_that_goes_on_makes_again_the_tables_that_were_damaged(archive, sweep, tmp_path):
     out, (members, pools) = shutil.copytree(archive, tmp_path / "archive"), sweep
     (out / "episodes" / "episodes-00000.parquet").unlink()
@@ -124,6 +123,7 @@ def test_a_build_that_goes_on_makes_again_the_tables_that_were_damaged(archive, 
     assert (out / "segments" / "segments-00000.parquet").stat().st_mtime_ns == kept.st_mtime_ns
 
 
+@pytest.mark.skipif(not shutil.which("sha256sum"), reason="needs sha256sum")
 def test_sha256sum_checks_every_file(archive, tmp_path):
     def check():
         command = ["sha256sum", "--strict", "-c", "SHA256SUMS"]

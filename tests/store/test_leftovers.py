@@ -7,12 +7,16 @@ import sys
 from pathlib import Path
 
 import pytest
+from support.projects import run_here
 
 from rollbook.archive.output import making
+from rollbook.pipeline.plan import make_plan
+from rollbook.pipeline.plan_files import save_plan
 from rollbook.pipeline.project.versioning import SNAPSHOT, open_project
 from rollbook.record.writer import RecordWriter, read_steps
 from rollbook.store.hashing import cache_folder, cached_for_file
 from rollbook.store.lock import BusyError
+from rollbook.store.manifest import read_manifest
 from rollbook.store.sums import SUMS, sums_fault
 
 KILLED = """
@@ -49,6 +53,22 @@ def test_a_result_that_was_half_taken_from_the_snapshot_leaves_nothing(warm_toy)
     pool.with_name(f".unfinished-7-{pool.name}").mkdir()
     open_project()
     assert [*pool.parent.iterdir()] == [pool]
+
+
+def test_a_warm_up_that_lacks_only_its_marker_and_manifest_is_sealed_as_before(warm_toy):
+    (manifest,) = Path("results/rft").glob("*/manifest.json")
+    digest = read_manifest(manifest).digest
+    manifest.unlink()
+    manifest.with_name("record.json").unlink()
+    run_here(until="rft")
+    assert read_manifest(manifest).digest == digest
+
+
+def test_a_plan_is_private_before_it_takes_its_name(toy, monkeypatch):
+    modes = []
+    monkeypatch.setattr("rollbook.store.atomic.flush", lambda p: modes.append(p.stat().st_mode))
+    path = save_plan(make_plan(["experiment=toy"]))
+    assert modes[0] & 0o777 == path.stat().st_mode & 0o777 == 0o600
 
 
 def test_a_step_whose_amendment_was_killed_gets_its_hashes_back(tmp_path):
