@@ -199,3 +199,14 @@ def test_data_that_cannot_be_used_stops_the_run_before_any_job(
     assert main(["run", "experiment=toy", *settings]) == 2
     assert cause in capsys.readouterr().err
     assert not Path("results").exists()
+
+
+def test_a_record_that_lacks_a_table_stops_the_run_before_any_job(monkeypatch, capsys):
+    shutil.move(warmed(*DATA).folder, "teacher")
+    shutil.rmtree("results")
+    (lost,) = Path("teacher").glob("parts/*/episodes.parquet")
+    lost.unlink()
+    monkeypatch.setattr("rollbook.cli.run.drive", drive)
+    assert main(["run", "experiment=toy", "rft.data=teacher"]) == 2
+    assert str(lost) in capsys.readouterr().err
+    assert not Path("results").exists()

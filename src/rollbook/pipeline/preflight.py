@@ -39,7 +39,7 @@ async def check_teacher(config: Config, planned: Mapping[str, str]) -> None:
 
 
 def count_examples(path: Path) -> int:
-    """Read `rft.data` through, so that a bad row stops the run before any model has loaded."""
+    """Read `rft.data` through, so that a bad row or table stops the run before any job."""
     from rollbook.training.data.reading import read_examples  # Late, as it imports DuckDB.
 
     return sum(1 for _ in read_examples(path, Counter()))
@@ -55,8 +55,7 @@ def preflight(plan: Plan, pending: Sequence[Job], *, local: bool) -> None:
     }.values():
         check_rewards(config)
     for value in sorted({str(job.config.rft.data) for job in pending if "data" in job.identity}):
-        if (path := locate_data(value, RESULTS)).is_file():
-            count_examples(path)
+        count_examples(locate_data(value, RESULTS))
     costly = [job for job in pending if job.stage not in CHEAP]
     unread = {job.key for job in costly}
     needs = {(job.inputs.get("tasks", job.key), job.config.sandbox) for job in costly}
