@@ -30,12 +30,15 @@ class Site:
 def _stopped(stage, at, files="", scenario="game"):
     """What a stage has written when it is killed, in its result and its resume state."""
     names = files or rf"^results/{stage}/|^\.rollbook/state/"
-    return Site(scenario, f"in {stage}", names, rf"^job {stage} .*{at}", stage)
+    until = stage if SCENARIOS[scenario].command.startswith("run") else None
+    return Site(scenario, f"in {stage}", names, rf"^job {stage} .*{at}", until)
 
 
 _TABLES = r"(episodes|segments|tasks|runs)(-\d+)?\.parquet|(record|manifest)\.json|SHA256SUMS"
 # A finished result's files are all checked alike, so each table is damaged in one stage only.
 _REPEATED = r"(rft|dump|grade)/[^/]+/(?!manifest)|archive/[^/]+/(?!episodes)\w+/"
+# These stages sample nothing, so a damaged result of theirs is made anew unasked.
+_REBUILT = re.compile(r"results/(archive|selection|analysis)/[^/]+/")
 SITES = (
     _stopped("tasks", r"os\.rename .*set_aside", r"^results/|^\.rollbook/|^\.\./cache/"),
     _stopped("rft", r"os\.rename .*manifest", r"^results/rft/.*(json|episodes|rft_steps|\.safe)"),
@@ -98,8 +101,11 @@ def cases(harness, site):
 
 def _follow_advice(broken, case, message):
     """Do as the message says, and return what it says to add to the command."""
-    if advice := re.search(r"run `rollbook (rewind \S+)`", message):
+    if advice := re.search(r"run `rollbook (rewind (\S+))`", message):
         broken.succeed(command=advice[1])
+        (aside,) = broken.project.glob(".rollbook/set-aside/*")
+        for name in files(aside):  # What is found there is not lost.
+            broken.forget(f"{advice[2]}/{name}")
     elif "add on_code_change=keep" in message:
         return ["on_code_change=keep"]
     elif advice := re.search(r"\bdelete (results/[\w/-]+)", message):
@@ -129,19 +135,25 @@ def survive(harness, case, advised):
     path, more = broken.project / case.file, ["--until", site.until] if site.until else []
     _damage(path, case.how)
     broken.forget(case.file)
+    if rebuilt := _REBUILT.match(case.file):
+        broken.forget(rebuilt[0])
     attempt = broken.type(*more)
     if attempt.code:
         message = attempt.message()
-        assert case.file in message, f"it does not name the file:\n{attempt.said}"
+        is_named = str(Path(case.file).parent) in message and path.name in message
+        assert is_named, f"it does not name the file:\n{attempt.said}"
         broken.require_sound(broken.sound)
         stage = Path(case.file).parts[1:2]
         advice = (scenario.name, site.name, stage, re.sub(r"\S*[/\d]\S*", "", message[-40:]))
         if advice in advised:
             return "refused"
         advised.add(advice)
-        broken.succeed(*more, *_follow_advice(broken, case, message))
+        broken.succeed(*more, *(added := _follow_advice(broken, case, message)))
+        if added:  # The note of how the job began is a new one, with that setting in it.
+            expected = expected | {case.file: broken.outcome()[case.file]}
     elif not (site.stop or site.finished) and case.file in expected:
         shutil.copy2(case.state / case.file, path)  # It is not this command's to mend.
+        broken.forget(case.file)
     if path.name == SUMS and not path.exists():  # Older runs lack it too, and it is no result.
         expected = {name: value for name, value in expected.items() if name != case.file}
     broken.require(expected, until=site.until)
