@@ -73,7 +73,7 @@ class AutoSandboxes:
                     raise InputError(
                         f"{why} These results were begun in bubblewrap. {_ANOTHER}"
                     ) from error
-                log.warning("bubblewrap cannot start here, so commands run in sandbox.image")
+                log.warning("%s Meanwhile, commands run in a container of sandbox.image.", why)
             else:
                 if pin(_PLAIN, "bubblewrap") == "bubblewrap":
                     return self._bubblewrap
