@@ -185,6 +185,11 @@ class Config(Section):
                 )
         return self
 
+    def grading_of(self, mix_source: str) -> GradingConfig:
+        """Return the settings that grade a source of `tasks.mix`, or any other task."""
+        source = self.tasks.mix.get(mix_source)
+        return source.grading(self.grading) if source else self.grading
+
     def layout(self, *, training: bool = True) -> Layout:
         """Of a job that trains, or of one that only samples, as `dump` does."""
         return rank_layout(self.cluster, self.learner, self.sampler, training=training)

@@ -134,6 +134,8 @@ class Trials(NamedTuple):
     empty: Submission
     unsolvable: Callable[[Grade], str | None] | None = None
     """With no reference, it says from the empty one's grade why nothing can resolve the task."""
+    bare: Submission | None = None
+    """The reference without the built-in grader's marks, which a user's reward may want instead."""
 
 
 class SandboxNeed(NamedTuple):
@@ -218,6 +220,10 @@ class Environment(ABC):
     def demonstration(self, task: Task) -> Sequence[str | Call]:
         """Return the turns that solve a task which `has_demonstration`: texts, or tool calls."""
         return ()
+
+    def as_written(self, task: Task) -> Task:
+        """Return the task without what was added to its solution for the built-in grader."""
+        return task
 
     # Grading them.
 

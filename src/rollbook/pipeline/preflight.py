@@ -22,10 +22,7 @@ from rollbook.training.data.location import locate_data
 
 def check_rewards(config: Config) -> None:
     """Raise an InputError if a reward cannot be called with its options."""
-    for grading in (
-        config.grading,
-        *(s.grading(config.grading) for s in config.tasks.mix.values()),
-    ):
+    for grading in (config.grading, *map(config.grading_of, config.tasks.mix)):
         if grading.reward:
             CustomGrader(grading.reward, grading.options)
 

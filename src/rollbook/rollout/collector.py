@@ -40,7 +40,7 @@ class Collector:
         self.tasks, self.curriculum = tasks, curriculum
         self._by_id = {task.task_id: task for task in tasks}
         self._first_use = FirstUse(config, rollouts.grader, tasks)
-        self.demonstrations = Demonstrations(rollouts.harness, config.harness)
+        self.demonstrations = Demonstrations(rollouts.harness, config)
 
     def new_batch(self) -> Batch:
         return Batch(self._size, self._config.algorithm, self._config.grading.weights)

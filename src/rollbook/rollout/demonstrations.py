@@ -4,6 +4,8 @@ from dataclasses import dataclass, field, replace
 from itertools import groupby
 
 from rollbook.config.harness import HarnessConfig
+from rollbook.config.schema import Config
+from rollbook.environments.kinds import environment_of
 from rollbook.harness.agent import Harness
 from rollbook.progress import log
 from rollbook.record.episode import Episode, Transcript
@@ -29,7 +31,7 @@ class Demonstrations:
     """Plays demonstrations, and refuses those that the policy's limits would cut short."""
 
     harness: Harness
-    limits: HarnessConfig
+    config: Config
     _too_long: set[str] = field(default_factory=set, init=False)
     _reported: int = field(default=0, init=False)
 
@@ -38,6 +40,8 @@ class Demonstrations:
         task = draw.task
         if not task.has_demonstration or task.task_id in self._too_long:
             return None
+        if self.config.grading_of(task.mix_source).reward:
+            task = environment_of(task).as_written(task)
         transcript = await self.harness.demonstrate(task, group_seed(draw.slot))
         if transcript.error:
             log.warning("the demonstration of %s was aborted: %s", task.task_id, transcript.error)
@@ -54,6 +58,6 @@ class Demonstrations:
             log.warning(
                 "demonstrations not used, since the policy could never finish them within "
                 "harness.max_turn_tokens=%d and the harness's other limits: %d so far",
-                self.limits.max_turn_tokens,
+                self.config.harness.max_turn_tokens,
                 self._reported,
             )

@@ -55,7 +55,7 @@ async def _run(context: Context) -> None:
                 tasks=tasks,
                 learner=learner,
                 rollouts=replace(rollouts, journal=Journal.of(config, job.state_folder)),
-                demonstrations=Demonstrations(rollouts.harness, config.harness),
+                demonstrations=Demonstrations(rollouts.harness, config),
                 first_use=FirstUse(config, rollouts.grader, tasks),
                 record=record,
                 checkpoints=checkpoints,

@@ -107,15 +107,14 @@ async def _verdicts(
 def _example(aside: SetAside, tasks: Sequence[Task], config: Config) -> str:
     text = f'"{aside.task_id}", for one: {aside.reason}'
     task = next(task for task in tasks if task.task_id == aside.task_id)
-    source = config.tasks.mix.get(task.mix_source)
-    if (config.grading.reward or (source and source.reward)) and not task.has_demonstration:
+    if config.grading_of(task.mix_source).reward and not task.has_demonstration:
         with suppress(InvalidRowError):
             trials = environment_of(task).trials(task)
-            if trials and trials.reference and trials.reference.response:
+            if trials and trials.reference and trials.bare:
                 text += (
                     f"; it has no solution, so grading.reward must resolve the reply "
-                    f"{trials.reference.response} and not an empty one; mend it, or set "
-                    "tasks.validation=none"
+                    f"{trials.bare.response} or {trials.reference.response}, and not an empty one; "
+                    "mend it, or set tasks.validation=none"
                 )
     return text
 

@@ -1,7 +1,9 @@
 """Whether a task can tell a solution from none."""
 
+from contextlib import suppress
 from typing import NamedTuple
 
+from rollbook.environments.grader import TaskGrader
 from rollbook.environments.kinds import environment_of
 from rollbook.errors import RollbookError
 from rollbook.files.rows.row import InvalidRowError
@@ -37,14 +39,20 @@ async def validate(task: Task, grader: Grader) -> Task | SetAside:
 
 async def examine(task: Task, grader: Grader, *, network: bool = False) -> Finding:
     """`network` says whether a task that asks for one gets it."""
+    kind = environment_of(task)
+    own_reward = isinstance(grader, TaskGrader) and grader.settings(task).reward
     try:
-        trials = environment_of(task).trials(task)
+        trials = kind.trials(kind.as_written(task) if own_reward else task)
     except InvalidRowError as error:
         return Finding(set_aside(task, str(error)))
     if trials is None:
         return Finding(task.model_copy(update={"validated": False}))
     if trials.reference:
         grade = await _grade(task, trials.reference, grader)
+        if own_reward and trials.bare and not grade.resolved:
+            with suppress(NoVerdictError):  # A reward that looks for the marks may raise.
+                if (bare := await _grade(task, trials.bare, grader)).resolved:
+                    grade = bare
         if not grade.resolved and (reason := _network_reason(task, grade, allowed=network)):
             return _unsound(task, reason, grade)
         if grade.resolved is None:

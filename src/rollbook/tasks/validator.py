@@ -64,8 +64,7 @@ class Validator:
 
     def _entry(self, task: Task) -> Path | None:
         """None for a task that is checked faster than a file is read."""
-        source = self._config.tasks.mix.get(task.mix_source)
-        grading = source.grading(self._config.grading) if source else self._config.grading
+        grading = self._config.grading_of(task.mix_source)
         own_reward = grading.reward
         if environment_of(task).grades_quickly and not own_reward:
             return None

@@ -7,7 +7,7 @@ from pathlib import Path
 from rollbook.config.grading import GradingConfig
 from rollbook.config.tasks import TasksConfig
 from rollbook.environments.calls import Reply
-from rollbook.environments.math.rows import FORMATS, read_row
+from rollbook.environments.math.rows import FORMATS, read_row, without_notes
 from rollbook.environments.math.sheet_answers import sheet_answer
 from rollbook.environments.protocol import (
     Answer,
@@ -20,7 +20,7 @@ from rollbook.environments.protocol import (
     require_column,
 )
 from rollbook.files.numerals import read_numeral
-from rollbook.files.rows.row import Row, flat, verbatim
+from rollbook.files.rows.row import Row, as_text, flat, verbatim
 from rollbook.grading.protocol import Grader, Submission
 from rollbook.record.task import MathSpec, Task
 from rollbook.sandbox.protocol import SandboxProvider
@@ -57,6 +57,13 @@ class MathEnvironment(Environment):
     def demonstration(self, task: Task) -> Sequence[str]:
         return [task.spec_as(MathSpec).solution or ""]
 
+    def as_written(self, task: Task) -> Task:
+        spec, cell = task.spec_as(MathSpec), task.metadata.get("solution")
+        written = isinstance(cell, str) and without_notes(as_text(cell, "solution") or "")
+        if not (written and spec.solution and spec.solution.startswith(f"{written}\n")):
+            return task
+        return task.model_copy(update={"spec": spec.model_copy(update={"solution": written})})
+
     def grader(self, config: GradingConfig, sandboxes: SandboxProvider) -> Grader:
         from rollbook.environments.math.grader import MathGrader
 
@@ -65,14 +72,16 @@ class MathEnvironment(Environment):
     def trials(self, task: Task) -> Trials:
         spec = task.spec_as(MathSpec)
         reference = spec.solution or f"\\boxed{{{spec.answer}}}"
-        return Trials(Submission(response=reference), Submission(response=""))
+        bare = None if spec.solution else Submission(response=spec.answer)
+        return Trials(Submission(response=reference), Submission(response=""), bare=bare)
 
     def known_answer(self, task: Task) -> tuple[Hashable, str]:
         return self.expectation(task), f"\\boxed{{{task.spec_as(MathSpec).answer}}}"
 
     def well_formed(self, task: Task) -> list[Submission]:
         spec = task.spec_as(MathSpec)
-        replies = (spec.solution, spec.answer, f"\\boxed{{{spec.answer}}}")
+        written = self.as_written(task).spec_as(MathSpec).solution
+        replies = dict.fromkeys((written, spec.solution, spec.answer, f"\\boxed{{{spec.answer}}}"))
         return [Submission(response=reply) for reply in replies if reply]
 
     def prediction(self, task: Task, row: Row, config: TasksConfig) -> Submission:

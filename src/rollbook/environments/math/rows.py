@@ -179,9 +179,14 @@ def _task(
     )
 
 
+def without_notes(solution: str) -> str:
+    """Return a solution without calculator notes and drawings."""
+    return _DRAWING.sub("", _CALCULATOR_NOTE.sub("", solution)).strip()
+
+
 def _demonstration(solution: str, answer: str) -> str:
-    """Return a solution without calculator notes and drawings, ending in a findable answer."""
-    solution = _DRAWING.sub("", _CALCULATOR_NOTE.sub("", solution)).strip()
+    """Return a solution that ends in an answer which the built-in grader can find."""
+    solution = without_notes(solution)
     # A stated answer stays even if it is wrong: that is for validation to report.
     if states_answer(solution) or final_answer(solution) == answer:
         return solution
