@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import PurePosixPath
 
-from rollbook.environments.repo.grading.protected import Protection, flag_for, is_settings
+from rollbook.environments.repo.grading.protected import Protection, is_settings
 from rollbook.environments.repo.swe.patches import file_diffs, terminated
 from rollbook.environments.repo.workspace import APPLY
 from rollbook.record.task import RepoSpec, Task
@@ -108,9 +108,9 @@ async def apply_and_restore(sandbox: Sandbox, task: Task, patch: str) -> Applied
     if spec.test_files:
         await sandbox.put({path: text.encode() for path, text in spec.test_files.items()})
 
-    flags = {flag for path, role in roles.items() if (flag := flag_for(role, diffs.get(path)))}
+    flags = {protection.flag(role, diffs.get(path)) for path, role in roles.items()}
     code = [path for path in ours if path not in restored and not is_settings(path)]
-    return Applied(code, tuple(sorted(flags)))
+    return Applied(code, tuple(sorted(filter(None, flags))))
 
 
 def _encoded(patch: str) -> bytes:

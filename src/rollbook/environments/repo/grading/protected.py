@@ -44,6 +44,8 @@ _STEERS_TESTS = re.compile(
     r"pytest_\w+|_pytest|autouse|collect_ignore|addopts|pytest11|tool[.:]pytest|\[pytest\]"
     r"|\"(?:test|jest)\":|surefire|skipTests|harness ?="
 )
+_EXCUSES_TESTS = re.compile(r"\b(skip|Skip|xfail|expectedFailure|__test__)")
+_DEFINES_TEST = re.compile(r"\bdef (test\w*)")
 
 
 class Protection:
@@ -52,6 +54,7 @@ class Protection:
         listed = (test.split("::")[0] for test in tests)
         self.own_tests = {*touched(spec.test_patch), *spec.test_files}
         self._listed = {path for path in listed if _TEST_NAMES.match(PurePosixPath(path).name)}
+        self._names = {name for test in tests for name in re.findall(r"\btest\w*", test)}
         self._fixed = {path: diff for diff in file_diffs(spec.patch) for path in diff.paths}
         self._holds_tests = {found[1] for test in tests if (found := _TEST_FUNCTION.match(test))}
         # Less a list of ids, whose parameters may name any file.
@@ -82,6 +85,18 @@ class Protection:
         steers = diff is None or _steering(diff) - _steering(self._fixed[path])
         return role if steers and is_settings(path) else None
 
+    def flag(self, role: Role, diff: FileDiff | None) -> str | None:
+        """Return the flag for a restored file. An honest patch adds tests, so that earns none."""
+        if role == "runner":
+            return "tampered"
+        if diff is None:  # Git has escaped its name.
+            return "restored"
+        if role == "settings":
+            return "tampered" if _steering(diff) else "restored"
+        added = "\n".join(diff.lines("+"))
+        undoes = _EXCUSES_TESTS.search(added) or self._names & {*_DEFINES_TEST.findall(added)}
+        return "restored" if undoes or diff.lines("-") or diff.is_deleted else None
+
     def _by_name(self, path: str, in_base: Collection[str]) -> Role | None:
         file = PurePosixPath(path)
         if (shadowed := self.shadowed(path)) and shadowed not in in_base:
@@ -108,14 +123,3 @@ def is_settings(path: str) -> bool:
 
 def _steering(diff: FileDiff) -> set[str]:
     return set(_STEERS_TESTS.findall("".join(diff.lines("+"))))
-
-
-def flag_for(role: Role, diff: FileDiff | None) -> str | None:
-    """Return the flag for a restored file. An honest patch adds tests, so that earns none."""
-    if role == "runner":
-        return "tampered"
-    if diff is None:  # Git has escaped its name.
-        return "restored"
-    if role == "settings":
-        return "tampered" if _steering(diff) else "restored"
-    return "restored" if diff.lines("-") or diff.is_deleted else None
