@@ -276,7 +276,7 @@ def test_json_lines_may_be_named_json(save, kind):
 def test_the_decimal_mark_settles_a_sheet_of_predictions(save, mark, read):
     path = save("a.csv", "instance_id;response\n1;3,5\n1;It is 3,5 or so.")
     found = read_predictions(path, [math_task("1", "1")], TasksConfig(decimal_mark=mark))
-    assert [given.response for _, given in found] == [read, "It is 3,5 or so."]
+    assert [given.submission.response for given in found] == [read, "It is 3,5 or so."]
 
 
 def test_params_may_hold_settings_as_dvc_writes_them(save):

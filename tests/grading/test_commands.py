@@ -22,6 +22,9 @@ def counted(task, submission):
         file.write("x")
     return "1" in submission.response
 
+def parts(task, submission):
+    return {"form": 0.25, "right": submission.response == "1"}
+
 def broken(task, submission):
     raise OSError("no judge")
 """
@@ -72,7 +75,17 @@ def test_the_rate_is_over_tasks_and_says_what_it_leaves_out(capsys):
     assert rate.endswith("over 10 tasks. Left out: 1 task with no prediction.")
     predict((0, "#### 1"), (0, "#### 1"), (0, "#### 1"), (1, "#### 0"))
     assert main(GRADE) == 0
-    assert "Resolved 3 of 4: 50.0%" in capsys.readouterr().out
+    assert "3 of 4. With each task weighing the same, the rate is 50.0%" in capsys.readouterr().out
+
+
+def test_the_table_shows_a_rewards_parts_and_where_each_prediction_is(capsys):
+    predict((0, "1"), (0, "2"))
+    assert main([*GRADE, "grading.reward=judges:parts"]) == 0
+    assert [line.split() for line in capsys.readouterr().out.splitlines()[:3]] == [
+        ["task", "resolved", "reward", "parts", "prediction"],
+        ["0", "True", "1.25", "form=0.25", "right=1", "line", "1"],
+        ["0", "False", "0.25", "form=0.25", "right=0", "line", "2"],
+    ]
 
 
 def test_a_grader_that_fails_gives_no_reward_and_exit_code_1(capsys):

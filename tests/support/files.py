@@ -51,7 +51,7 @@ def pool(path):
 def predictions(path):
     tasks = [math_task("1", "1"), repo_task().model_copy(update={"task_id": "2"})]
     found = read_predictions(path, tasks, TasksConfig())
-    return [(t.task_id, s.response, s.patch) for t, s in found]
+    return [(t.task_id, s.response, s.patch) for t, s, _ in found]
 
 
 def experiment(path):

@@ -48,8 +48,10 @@ def _rate(
     graded, resolved = sum(map(len, samples.values())), sum(map(sum, samples.values()))
     grid = np.array([[np.mean(own) for own in samples.values()]])
     rate = asdict(rate_interval([grid], graded, confidence, [[*map(repositories.get, samples)]]))
+    is_even = len({*map(len, samples.values())}) == 1
+    joint = ":" if is_even else ". With each task weighing the same, the rate is"
     text = (
-        f"Resolved {resolved:,} of {graded:,}: {wording.percent(rate['estimate'])} "
+        f"Resolved {resolved:,} of {graded:,}{joint} {wording.percent(rate['estimate'])} "
         f"{wording.bounds(rate)}, a {100 * confidence:g}% interval over "
         f"{wording.counted(len(samples), 'task')}."
     )
@@ -63,10 +65,12 @@ def _rate(
 def main(args: argparse.Namespace) -> None:
     config = agreed_config(args, "grading", "sandbox")
     tasks = read_tasks(args.tasks, config.tasks, own_reward=bool(config.grading.reward))
-    work = read_predictions(args.predictions, tasks, config.tasks)
+    predictions = read_predictions(args.predictions, tasks, config.tasks)
+    work = [(task, submission) for task, submission, _ in predictions]
     grades = grade_submissions(work, config)
-    objects = [grade_object(task.task_id, g) for (task, _), g in zip(work, grades, strict=True)]
-    verdicts = [(task.task_id, g.resolved) for (task, _), g in zip(work, grades, strict=True)]
+    graded = list(zip(predictions, grades, strict=True))
+    objects = [grade_object(p.task.task_id, g) | {"prediction": p.position} for p, g in graded]
+    verdicts = [(p.task.task_id, g.resolved) for p, g in graded]
     clustered = work if config.analysis.cluster_by_repository else []
     repositories = {task.task_id: repository_of(task) for task, _ in clustered}
     rate = _rate(verdicts, len(tasks), repositories, config.analysis.confidence)

@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Sequence
 from dataclasses import asdict
+from typing import Any
 
 from rollbook.cli.output import print_table
 from rollbook.config.compose import compose
@@ -39,23 +40,29 @@ def agreed_config(args: argparse.Namespace, *sections: str) -> Config:
     return first
 
 
-def print_grades(grades: Sequence[dict[str, object]]) -> None:
-    def share(grade: dict[str, object], kind: str) -> str | None:
+def _cells(grade: dict[str, Any]) -> dict[str, object]:
+    def share(kind: str) -> str | None:
         passed = grade[f"{kind}_passed"]
         return None if passed is None else f"{passed}/{grade[f'{kind}_total']}"
 
-    print_table(
-        ["task", "resolved", "fail-to-pass", "pass-to-pass", "flags", "error"],
-        [
-            [
-                *(grade["instance_id"], grade["resolved"]),
-                *(share(grade, "f2p"), share(grade, "p2p")),
-                " ".join(flags) if isinstance(flags := grade["flags"], tuple) and flags else None,
-                grade["error"],
-            ]
-            for grade in grades
-        ],
-    )
+    return {
+        "task": grade["instance_id"],
+        "resolved": grade["resolved"],
+        "reward": grade["score"],
+        "parts": " ".join(f"{n}={part:g}" for n, part in (grade["parts"] or {}).items()) or None,
+        "fail-to-pass": share("f2p"),
+        "pass-to-pass": share("p2p"),
+        "flags": " ".join(grade["flags"]) or None,
+        "error": grade["error"],
+        "prediction": grade.get("prediction"),
+    }
+
+
+def print_grades(grades: Sequence[dict[str, object]]) -> None:
+    """Print a row for each, without the columns that these graders leave empty."""
+    rows = [*map(_cells, grades)]
+    columns = [name for name in rows[0] if any(row[name] is not None for row in rows)]
+    print_table(columns, [[row[name] for name in columns] for row in rows])
 
 
 def grade_object(task_id: str, grade: Grade) -> dict[str, object]:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import NamedTuple
 
 from rollbook.config.tasks import TasksConfig
 from rollbook.environments.kinds import environment_of
@@ -14,9 +15,14 @@ from rollbook.record.task import Task
 _HEADERS = (("instance_id", "model_patch"), ("instance_id", "response"))
 
 
-def read_predictions(
-    path: Path, tasks: Sequence[Task], config: TasksConfig
-) -> list[tuple[Task, Submission]]:
+class Prediction(NamedTuple):
+    task: Task
+    submission: Submission
+    position: str
+    """Where it is in its file, which tells several for one task apart."""
+
+
+def read_predictions(path: Path, tasks: Sequence[Task], config: TasksConfig) -> list[Prediction]:
     by_id, found = {task.task_id: task for task in tasks}, []
     for row in _rows(path):
         try:
@@ -42,9 +48,7 @@ def _has_an_id(item: object) -> bool:
     return isinstance(item, Mapping) and "instance_id" in map(column_name, item)
 
 
-def _prediction(
-    row: Row, tasks: Mapping[str, Task], config: TasksConfig
-) -> tuple[Task, Submission]:
+def _prediction(row: Row, tasks: Mapping[str, Task], config: TasksConfig) -> Prediction:
     if row.fault:
         raise InvalidRowError(row.fault)
     if (task_id := own_id(row)) is None:
@@ -52,4 +56,4 @@ def _prediction(
     if task_id not in tasks:
         raise InvalidRowError(f"no task has the id {task_id!r}")
     task = tasks[task_id]
-    return task, environment_of(task).prediction(task, row, config)
+    return Prediction(task, environment_of(task).prediction(task, row, config), row.position)
