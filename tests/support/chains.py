@@ -163,7 +163,7 @@ def check_nothing_is_lost_or_doubled(run):
     assert [step["step"] for step in steps] == [1, 2, 3]
     (log,) = run.project.glob(".rollbook/logs/train/*")
     assert all(log.read_text().count(f"step {step['step']}/{STEPS}: ") == 1 for step in steps)
-    assert f"{len(run.steps_before)} steps are on record; going on" in log.read_text()
+    assert f"the record ends at step {len(run.steps_before)}; going on" in log.read_text()
     manifest = json.loads((train / "manifest.json").read_bytes())
     assert (manifest["status"], manifest["detail"]) == ("complete", None)  # No drift in a replay.
 

@@ -101,6 +101,7 @@ BAD = {
     "line 2: a quoted cell does not end": 'question,answer\n"Q?,1\nR?,2\n',
     "line 2: answer is missing": "question,answer\nQ?",
     "line 1: not Parquet or JSON, and no header": "Q?,1\nR?,2",
+    "line 2: the header lacks answer": "People;;\nQuestion;Name;Age\nWho?;Ben;23",
     "line 2: the answer '3,5' depends on the decimal mark": "question;answer\nQ?;3,5",
     "line 2: the answer '1.234' depends on the decimal mark": "question;answer\nQ?;1.234",
     "line 2: the answer '02-Jan' looks like a fraction": "question,answer\nQ?,02-Jan",

@@ -108,7 +108,10 @@ def main(args: argparse.Namespace) -> None:
             raise InputError(f"{args.path}: {unreadable(error)}") from error
     arms = [{"scan": n} | row for n, own in runs.items() for row in summaries(own, args.confidence)]
     if not arms:
-        raise InputError(f"{args.path}: no episodes of RL training that this scan can read")
+        raise InputError(
+            f"{args.path}: no episodes of RL training that this scan can read; "
+            "search other episodes in `rollbook view`"
+        )
     steps = []
     if len(runs) == 1 and not args.summary:
         steps = step_rows(next(iter(runs.values())), args.confidence)

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from rollbook.cli.output import add_json_flag, print_json
 from rollbook.errors import RollbookError
-from rollbook.store.verify import verify
+from rollbook.store.verify import UNSEALED, verify
 
 
 def arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,4 +29,10 @@ def main(args: argparse.Namespace) -> None:
             or f"{verdict.files} files in {verdict.results} results are sound"
         )
     if count := len(verdict.faults):
-        raise RollbookError(f"{args.path}: {count} damaged or missing file{'s' * (count > 1)}")
+        message = f"{args.path}: {count} damaged or missing file{'s' * (count > 1)}"
+        if any(fault.endswith(UNSEALED) for fault in verdict.faults):
+            message += (
+                "; --finished-only passes over an unfinished result, "
+                "and `rollbook gc --run FOLDER --remove` removes one"
+            )
+        raise RollbookError(message)

@@ -12,6 +12,7 @@ from rollbook.store.manifest import MANIFEST, DamagedError, Manifest, list_files
 STARTED = "started.json"
 """A stage's first file, which holds its `Origin`. With no manifest beside it, it is unfinished."""
 
+UNSEALED = "missing, or the stage is unfinished"
 _SIGNS_OF_A_RESULT = {MANIFEST, STARTED, "SHA256SUMS", "metrics.json"}
 
 
@@ -54,7 +55,7 @@ def verify(path: Path, *, finished_only: bool = False) -> Verdict:
     for folder in folders_holding(path, _SIGNS_OF_A_RESULT, unread):
         if not (folder / MANIFEST).exists():
             if not finished_only:
-                verdict.faults.append(f"{folder / MANIFEST}: missing, or the stage is unfinished")
+                verdict.faults.append(f"{folder / MANIFEST}: {UNSEALED}")
             continue
         verdict.results += 1
         try:

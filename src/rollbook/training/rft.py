@@ -243,6 +243,6 @@ class Rft:
                     if self.checkpoints.is_due(self._taken):
                         self.checkpoints.save(self._taken, save, needed=self._taken)
                 progress.advance(len(batch))
-        if rows := current.rows:
+        if len(rows := current.rows) > 1:
             losses = (rows[0]["loss"], rows[-1]["loss"])
             log.info("rft round %d: the loss went from %.3g to %.3g", current.number, *losses)

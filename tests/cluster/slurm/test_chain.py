@@ -112,7 +112,7 @@ def test_a_requeued_run_on_two_nodes_has_the_unbroken_runs_digests(tmp_path, tin
     assert "error" not in said.read_text().lower()
     assert not list((project / ".rollbook/code").iterdir())
     (train_log,) = project.glob(".rollbook/logs/train/*.log")
-    assert "steps are on record; going on" in train_log.read_text()
+    assert "the record ends at step" in train_log.read_text()
 
     (project / "digits.py").write_text(PLUGIN)
     call(project, "dvc", "repro", env=environment(SNAKEMAKE_PROFILE="slurm"))

@@ -23,6 +23,7 @@ def sheet_rows(
 ) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_CELL_CHARACTERS))
     first, titles = "", 0
+    nearest: tuple[int, int, int, list[str]] = (0, 0, 0, [])
     for number, line in lines:
         first = first or line.strip()[:80]
         if number > MAX_TITLE_LINES + 1:
@@ -32,16 +33,24 @@ def sheet_rows(
             names = [*map(_name, cells)]
             if needed := next(({*header} for header in headers if {*header} <= {*names}), None):
                 if titles:
-                    log.warning(
-                        "%s: the text above the header on line %d is not read", file, number
-                    )
+                    log.warning("%s: line %d is the header; no line above is read", file, number)
                 records = _records((line for _, line in lines), file, number, delimiter)
                 return _rows(records, file, names, needed, delimiter)
+            for header in headers:
+                lacking = [name for name in header if name not in names]
+                nearest = max(
+                    nearest, (len(header) - len(lacking), -len(lacking), -number, lacking)
+                )
         titles += bool(re.search(r"\w", line)) and not line.startswith("sep=")
     wanted = describe_headers(headers)
+    if nearest[0]:
+        raise InputError(
+            f"{file}, line {-nearest[2]}: the header lacks {' and '.join(nearest[3])}; "
+            f"it needs the columns {wanted}"
+        )
     raise InputError(
         f"{file}, line 1: not Parquet or JSON, and no header has the columns {wanted}; "
-        f"the file starts with {first!r}"
+        f"rename yours to match. The file starts with {first!r}"
     )
 
 

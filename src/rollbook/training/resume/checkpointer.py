@@ -31,7 +31,7 @@ class Checkpointer:
         start = self.checkpoints.newest(at_most=min([needed, *unexported]))
         if recorded:
             log.info(
-                "%d steps are on record; going on from the weights of step %d", recorded, start
+                "the record ends at step %d; going on from the weights of step %d", recorded, start
             )
         return start, self.checkpoints.path(start) if start else None
 
