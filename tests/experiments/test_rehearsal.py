@@ -13,8 +13,9 @@ from rollbook.config.compose import compose
 from rollbook.config.model import ModelConfig
 from rollbook.doctor import memory
 from rollbook.doctor.rehearsal.meter import Meter
-from rollbook.doctor.rehearsal.outcome import Request
+from rollbook.doctor.rehearsal.outcome import Request, rehearse
 from rollbook.doctor.shape import read_shape
+from rollbook.model import fusion
 
 GIB = 2**30
 
@@ -37,6 +38,17 @@ def test_the_peak_is_within_a_fifth_of_a_real_runs(tmp_path):
         assert rehearsed["peak"] == pytest.approx(measured["peak"], rel=0.2)
     rehearsed, measured = found[1]
     assert rehearsed["parked"] == measured["parked"]
+
+
+@pytest.mark.slow
+def test_a_model_that_would_run_on_compiled_kernels_is_rehearsed(tmp_path):
+    sizes = {"hidden_size": 512, "intermediate_size": 512, "num_attention_heads": 8}
+    AutoConfig.for_model("llama", **sizes, num_hidden_layers=1).save_pretrained(tmp_path)
+    embedded = 2 * 32_000 * 512
+    assert embedded > fusion._SMALLEST_MODEL
+    common = {"bf16": False, "stored_in_bf16": False, "on_gpu": False}
+    found = rehearse(Request(folder=tmp_path, learner={}, tokens=64, **common))
+    assert 16 * embedded < found.peak < 32 * embedded  # Weights, gradients and two moments.
 
 
 def test_the_meter_counts_bytes_that_are_not_there_and_the_flops_that_torch_does():

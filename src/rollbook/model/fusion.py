@@ -34,7 +34,7 @@ _MOST_ELEMENTS = 1 << 29
 _TENSORS = (Tensor, torch.nn.Parameter)
 
 may_compile = ContextVar("may_compile", default=True)
-"""A replay sets it to false for a run that was made on eager kernels."""
+"""It is false in a rehearsal, and in a replay of a run that was made on eager kernels."""
 _kernels: dict[Any, compiling.Kernel] = {}
 
 

@@ -19,6 +19,7 @@ from transformers import AutoModelForCausalLM
 from rollbook.doctor.rehearsal.meter import Meter
 from rollbook.doctor.rehearsal.outcome import Request
 from rollbook.doctor.rehearsal.recurrence import shortened
+from rollbook.model.fusion import may_compile
 from rollbook.model.loading import load_config, load_outline
 
 # These run on a GPU alone. Without them each learner takes its path through plain torch.
@@ -43,6 +44,7 @@ def _replace(name: str, value: Any) -> None:
 
 def install(request: Request, meter: Meter, rank: int) -> None:
     sys.modules.update(dict.fromkeys(_GPU_LIBRARIES))  # type: ignore[arg-type]
+    may_compile.set(False)  # A compiled kernel would read memory that fake tensors do not have.
     resize = UntypedStorage.resize_
 
     def resize_and_note(storage: UntypedStorage, size: int) -> UntypedStorage:
