@@ -81,4 +81,4 @@ def test_unittest_is_judged_by_its_report(verdicts):
         FAIL_TO_PASS=["test_add_more (test_calc.TestCalc)"],
         PASS_TO_PASS=["test_calc.TestCalc.test_double"],
     )
-    assert found == [(True, []), (False, []), (False, [])]
+    assert found == [(True, []), (False, []), (False, ["restored"])]

@@ -41,8 +41,8 @@ def test_math_on_a_few_bare_questions_says_why_it_learns_nothing():
 
 
 def test_a_reward_that_refuses_every_reference_is_told_what_it_was_given():
-    write_reward("given.response == task.spec.answer")
-    with pytest.raises(InputError, match=r"the reply \\boxed\{\d\}.*tasks\.validation=none"):
+    write_reward("given.response == 'It is ' + task.spec.answer")
+    with pytest.raises(InputError, match=r"the reply \d or \\boxed\{\d\}.*tasks\.validation=none"):
         run_here(OWN, until="tasks")
     run_here(OWN, "tasks.validation=none", until="tasks")
     assert len(rows("results/tasks", "FROM tasks")) == 6

@@ -65,9 +65,9 @@ def test_a_warm_up_that_lacks_only_its_marker_and_manifest_is_sealed_as_before(w
 
 
 def test_a_plan_is_private_before_it_takes_its_name(toy, monkeypatch):
-    modes = []
+    plan, modes = make_plan(["experiment=toy"]), []
     monkeypatch.setattr("rollbook.store.atomic.flush", lambda p: modes.append(p.stat().st_mode))
-    path = save_plan(make_plan(["experiment=toy"]))
+    path = save_plan(plan)
     assert modes[0] & 0o777 == path.stat().st_mode & 0o777 == 0o600
 
 
