@@ -6,6 +6,7 @@ import threading
 
 import psutil
 import pytest
+from support.own_code import write_module
 from support.sandboxes import LONG
 
 from rollbook.cli.main import main
@@ -13,15 +14,16 @@ from rollbook.cli.main import main
 
 @pytest.fixture
 def fetch(apptainer, registry, tmp_path, monkeypatch):
-    (tmp_path / "pool.py").write_text(
+    monkeypatch.chdir(tmp_path)
+    write_module(
         "from rollbook.record.task import RepoSpec, Task\n"
         "def tasks(image):\n"
         "    spec = RepoSpec(files={}, test_files={}, fail_to_pass=('a',), pass_to_pass=(),\n"
         "                    test_cmd='true', log_parser='unittest', image=image)\n"
-        "    return [Task(task_id='a', source='s', statement='Fix.', spec=spec)]"
+        "    return [Task(task_id='a', source='s', statement='Fix.', spec=spec)]",
+        "one_image",
     )
-    monkeypatch.chdir(tmp_path)
-    pool = ["tasks.source=pool:tasks", f"+tasks.options.image='{registry.publish('ahead')}'"]
+    pool = ["tasks.source=one_image:tasks", f"+tasks.options.image='{registry.publish('ahead')}'"]
     settings = [*pool, "tasks.heldout=training", "sandbox=apptainer"]
     return lambda cache: ["fetch", *settings, f"sandbox.image_cache={cache}"]
 
