@@ -1,5 +1,6 @@
 """Deletes or truncates a file of each kind, and types the command that would build on it."""
 
+import hashlib
 import os
 import re
 import shutil
@@ -140,7 +141,8 @@ def survive(harness, case, advised):
     attempt = broken.type(*more)
     if attempt.code:
         message = attempt.message()
-        is_named = str(Path(case.file).parent) in message and path.name in message
+        unmarked = f"{Path(case.file).parent}: no record or archive here (no {path.name} in"
+        is_named = case.file in message or unmarked in message
         assert is_named, f"it does not name the file:\n{attempt.said}"
         broken.require_sound(broken.sound)
         stage = Path(case.file).parts[1:2]
@@ -150,6 +152,8 @@ def survive(harness, case, advised):
         advised.add(advice)
         broken.succeed(*more, *(added := _follow_advice(broken, case, message)))
         if added:  # The note of how the job began is a new one, with that setting in it.
+            as_unbroken = path.read_bytes().replace(b'change": "keep"', b'change": "stop"')
+            assert hashlib.sha256(as_unbroken).hexdigest() == expected[case.file]
             expected = expected | {case.file: broken.outcome()[case.file]}
     elif not (site.stop or site.finished) and case.file in expected:
         shutil.copy2(case.state / case.file, path)  # It is not this command's to mend.
