@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import re
 import sqlite3
 import subprocess
 
@@ -112,7 +113,7 @@ def test_a_requeued_run_on_two_nodes_has_the_unbroken_runs_digests(tmp_path, tin
     assert "error" not in said.read_text().lower()
     assert not list((project / ".rollbook/code").iterdir())
     (train_log,) = project.glob(".rollbook/logs/train/*.log")
-    assert "the record ends at step" in train_log.read_text()
+    assert re.search(r"the record ends at step \d+; going on", train_log.read_text())
 
     (project / "digits.py").write_text(PLUGIN)
     call(project, "dvc", "repro", env=environment(SNAKEMAKE_PROFILE="slurm"))
@@ -135,4 +136,5 @@ def test_a_requeued_run_on_two_nodes_has_the_unbroken_runs_digests(tmp_path, tin
     for job in jobs()[earlier:]:
         assert ("gpu" in job["tres-per-node"]) == (job["Partition"] == "gpu")
     with contextlib.closing(sqlite3.connect(project / "mlflow.db")) as store:
-        assert store.execute("SELECT max(step) FROM metrics").fetchone() == (3,)
+        of_rl = "SELECT max(step) FROM metrics WHERE key NOT LIKE 'rft/%'"  # RFT counts its own.
+        assert store.execute(of_rl).fetchone() == (3,)
